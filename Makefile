@@ -1,0 +1,44 @@
+# docs/testing.md describes the test targets.
+
+FILTER ?=
+FORKD_ROOT ?= /forkd
+TEST_ARGS = $(FILTER)
+
+.PHONY: build demo lint test test-qemu test-firecracker test-old-host test-install soak
+.PHONY: demo-deps test-deps
+# Each step already uses the whole machine, and a notice of skipped tests must come last.
+.NOTPARALLEL:
+
+build:
+	cargo build --release --locked -p forkd
+
+# mkdir also fails on a mount whose daemon died, which is for forkd to clear up.
+demo: demo-deps build
+	@mkdir -p '$(FORKD_ROOT)' 2>/dev/null || grep -qF ' $(FORKD_ROOT) ' /proc/self/mounts || { \
+		echo 'Creating $(FORKD_ROOT), which needs root.'; \
+		sudo install -d -o "$$(id -u)" -g "$$(id -g)" '$(FORKD_ROOT)'; }
+	target/release/forkd quickstart
+
+lint: test-deps
+	@scripts/lint
+
+test: test-qemu test-firecracker test-old-host
+
+test-qemu: test-deps
+	cargo test --release --workspace --locked -- $(TEST_ARGS)
+
+test-firecracker: test-deps
+	@scripts/test-firecracker current $(TEST_ARGS)
+
+test-old-host: test-deps
+	@scripts/test-firecracker old $(TEST_ARGS)
+
+soak: TEST_ARGS += --ignored
+soak: export NESTED_TIMEOUT ?= 14400
+soak: test
+
+test-install: demo-deps
+	@scripts/test-install
+
+demo-deps test-deps:
+	@scripts/install-deps $(@:-deps=)
