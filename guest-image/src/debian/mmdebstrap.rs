@@ -1,0 +1,145 @@
+//! Running mmdebstrap, as root or not, without leaving a trace on the host.
+
+use std::env;
+use std::fs::{self, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::digest::Key;
+use crate::error::{Context, Error, Result};
+use crate::lock::WorkDir;
+use crate::tools::{MMDEBSTRAP, NEWUIDMAP, UNSHARE};
+use crate::{Progress, process};
+
+/// Debian's archive signing keys, which a host may lack: Ubuntu 22.04's keyring predates them all.
+const KEYS: [(&str, &str); 4] = [
+    ("bookworm.asc", include_str!("../../keys/bookworm-automatic.asc")),
+    ("bookworm-security.asc", include_str!("../../keys/bookworm-security-automatic.asc")),
+    ("trixie.asc", include_str!("../../keys/trixie-automatic.asc")),
+    ("trixie-security.asc", include_str!("../../keys/trixie-security-automatic.asc")),
+];
+
+const HOST_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// The variables that reach mmdebstrap. Any other could change the image without changing its key,
+/// as `SOURCE_DATE_EPOCH` and `PYTHONDONTWRITEBYTECODE` do.
+const PASSED_VARIABLES: [&str; 4] = ["PATH", "http_proxy", "https_proxy", "no_proxy"];
+
+/// The lines of mmdebstrap's log that start a long step.
+const STEPS: [&str; 5] =
+    ["running apt-get update", "downloading ", "extracting ", "installing ", "creating tarball"];
+
+/// One run of mmdebstrap.
+pub struct Bootstrap<'a> {
+    suite: &'a str,
+    options: &'a [&'a str],
+    mirror: Option<String>,
+}
+
+impl<'a> Bootstrap<'a> {
+    pub fn new(suite: &'a str, options: &'a [&'a str]) -> Result<Self> {
+        let mirror = env::var_os("FORKD_DEBIAN_MIRROR").filter(|url| !url.is_empty());
+        let mirror =
+            mirror.map(|url| url.into_string().ok().filter(|url| is_mirror(url)).ok_or(Error::BadMirror));
+        Ok(Bootstrap { suite, options, mirror: mirror.transpose()? })
+    }
+
+    /// Adds all that decides the output, short of the archive's current contents.
+    pub fn key(&self, key: Key) -> Key {
+        self.options
+            .iter()
+            .fold(key.field(self.suite).field(self.mirror.as_deref().unwrap_or("")), Key::field)
+    }
+
+    /// Gives the finished system to `read`, as a tar stream that it must read to the end.
+    pub fn run<T>(&self, progress: Progress, read: impl FnOnce(&mut dyn Read) -> io::Result<T>) -> Result<T> {
+        let mut command = isolated()?;
+        // Not in the cache: apt's sandbox user and subordinate ids must be able to reach it.
+        let parent = env::var_os("TMPDIR").map(PathBuf::from).filter(|dir| dir.is_absolute());
+        let work = WorkDir::create(&parent.unwrap_or_else(|| "/var/tmp".into()), remove_chroot)?;
+        let (keys, tmp) = (work.path().join("keys"), work.path().join("tmp"));
+        furnish(work.path(), &keys, &tmp).context("write to", work.path())?;
+
+        command.env_clear().envs(PASSED_VARIABLES.iter().filter_map(|name| Some((name, env::var_os(name)?))));
+        command.env("TMPDIR", &tmp).current_dir(work.path());
+        command.args(["--architectures=amd64", "--format=tar", "--keyring"]).arg(&keys);
+        // If apt did not trust the host's keyring, mmdebstrap would make it the only one.
+        if Path::new(HOST_KEYRING).exists() {
+            command.args(["--keyring", HOST_KEYRING]);
+        }
+        command.args(self.options).args([self.suite, "-"]).args(&self.mirror);
+        command.stdin(Stdio::null()).stdout(Stdio::piped());
+
+        let on_line = |line: &str| {
+            if let Some(step) = line.strip_prefix("I: ")
+                && STEPS.iter().any(|start| step.starts_with(start))
+            {
+                progress(step.trim_end_matches('.'));
+            }
+        };
+        process::run(MMDEBSTRAP.name, &mut command, &on_line, |child| {
+            read(child.stdout.as_mut().expect("stdout was piped"))
+        })?
+        .context("store the output of", Path::new(MMDEBSTRAP.name))
+    }
+}
+
+/// A password is refused because the URL ends up in the image's `sources.list`.
+fn is_mirror(url: &str) -> bool {
+    let rest = url.strip_prefix("http://").or_else(|| url.strip_prefix("https://")).unwrap_or_default();
+    !rest.is_empty() && rest.chars().all(|c| c.is_ascii_graphic() && !"@#\"".contains(c))
+}
+
+/// mmdebstrap in mount and PID namespaces of its own, so that its mounts and helpers end with it.
+fn isolated() -> Result<Command> {
+    let mmdebstrap = MMDEBSTRAP.find()?;
+    if !rustix::process::geteuid().is_root() {
+        NEWUIDMAP.find()?;
+        let mut command = Command::new(mmdebstrap);
+        command.arg("--mode=unshare");
+        return Ok(command);
+    }
+    let unshare = UNSHARE.find()?;
+    let mut command;
+    if succeeds(Command::new(&unshare).args(["--mount", "--propagation=unchanged", "true"])) {
+        command = Command::new(unshare);
+        command.args(["--mount", "--propagation=private", "--pid", "--fork", "--kill-child"]).arg(mmdebstrap);
+    } else {
+        // An unprivileged container. mmdebstrap makes the same test, and then mounts nothing.
+        command = Command::new(mmdebstrap);
+    }
+    command.arg("--mode=root");
+    Ok(command)
+}
+
+fn furnish(work: &Path, keys: &Path, tmp: &Path) -> io::Result<()> {
+    let chmod = |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode));
+    fs::create_dir(keys)?;
+    for (name, key) in KEYS {
+        fs::write(keys.join(name), key)?;
+        chmod(&keys.join(name), 0o644)?;
+    }
+    chmod(keys, 0o755)?;
+    fs::create_dir(tmp)?;
+    chmod(tmp, 0o1777)?;
+    chmod(work, 0o755)
+}
+
+/// An ordinary user's chroot belongs to subordinate ids, so only a user namespace can remove it.
+fn remove_chroot(work: &Path) {
+    if fs::remove_dir_all(work).is_err()
+        && let Ok(mmdebstrap) = MMDEBSTRAP.find()
+    {
+        let mut helper = Command::new(mmdebstrap);
+        succeeds(
+            helper.args(["--unshare-helper", "rm", "-rf", "--one-file-system"]).arg(work).current_dir("/"),
+        );
+        let _ = fs::remove_dir_all(work);
+    }
+}
+
+fn succeeds(command: &mut Command) -> bool {
+    command.output().is_ok_and(|output| output.status.success())
+}
