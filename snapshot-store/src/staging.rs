@@ -1,0 +1,117 @@
+//! Files that appear in the store whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::linkat;
+
+use crate::files::Stamp;
+use crate::locks::Pin;
+use crate::{Digest, Object, Result, Store};
+
+/// A file being written. It has no name until [`sync`](Self::sync) where the filesystem allows
+/// that. Its name in `tmp/` is pinned, so `gc` removes it exactly when its writer has died.
+pub(crate) struct Staged {
+    file: File,
+    path: PathBuf,
+    linked: bool,
+    _pin: Pin,
+}
+
+impl Staged {
+    /// `object` is what errors are to name.
+    pub fn create(store: &Store, mode: u32, object: &Object) -> Result<Self> {
+        // Naming an anonymous file goes through /proc.
+        Self::create_as(store, mode, object, Path::new("/proc/self/fd").exists())
+    }
+
+    fn create_as(store: &Store, mode: u32, object: &Object, anonymous: bool) -> Result<Self> {
+        let unique = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
+        let name = Digest::of(&unique.to_le_bytes());
+        let pin = store.pins().pin(&name)?;
+        let path = store.tmp_dir().join(name.to_string());
+        let mut options = File::options();
+        options.read(true).write(true).mode(mode);
+        let unnamed = anonymous.then(|| options.clone().custom_flags(libc::O_TMPFILE).open(store.tmp_dir()));
+        let (file, linked) = match unnamed {
+            Some(Ok(file)) => (file, false),
+            _ => (options.create_new(true).open(&path).map_err(object.cannot("write"))?, true),
+        };
+        let staged = Self { file, path, linked, _pin: pin };
+        // The umask must not decide who can read the file.
+        staged.file.set_permissions(Permissions::from_mode(mode)).map_err(object.cannot("write"))?;
+        Ok(staged)
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Makes the contents durable.
+    pub fn sync(&mut self) -> io::Result<()> {
+        // Timestamps can be coarse. Backdated, the file gets a new stamp from even a prompt write.
+        self.file.set_modified(SystemTime::now() - Duration::from_secs(2))?;
+        // Linking first lets one fsync cover the link count, which a directory's fsync need not.
+        if !self.linked {
+            let descriptor = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            linkat(AT_FDCWD, descriptor.as_str(), AT_FDCWD, &self.path, AtFlags::AT_SYMLINK_FOLLOW)?;
+            self.linked = true;
+        }
+        self.file.sync_all()
+    }
+
+    /// Moves the synced file to `path`, replacing what is there. The caller syncs the directory.
+    pub fn publish(mut self, path: &Path) -> io::Result<Stamp> {
+        fs::rename(&self.path, path)?;
+        self.linked = false;
+        Ok(self.file.metadata()?.into())
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        if self.linked {
+            // If this fails, gc removes the file.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_named_file_outlasts_gc_but_not_its_owner() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let staged = Staged::create_as(&store, 0o600, &Object::NewLayer, false).unwrap();
+        let path = staged.path.clone();
+        Store::open(dir.path()).unwrap().gc().unwrap();
+        assert!(path.exists());
+        drop(staged);
+        assert!(!path.exists());
+
+        fs::write(&path, "left by a writer that died").unwrap();
+        assert_eq!(store.gc().unwrap().bytes, 26);
+        assert!(!path.exists());
+    }
+
+    #[test]
+    fn a_named_file_can_be_published() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let mut staged = Staged::create_as(&store, 0o600, &Object::NewLayer, false).unwrap();
+        io::Write::write_all(&mut staged.file(), b"whole").unwrap();
+        staged.sync().unwrap();
+        staged.publish(&dir.path().join("result")).unwrap();
+        assert_eq!(fs::read(dir.path().join("result")).unwrap(), b"whole");
+        assert_eq!(fs::read_dir(store.tmp_dir()).unwrap().count(), 0);
+    }
+}
