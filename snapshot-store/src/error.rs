@@ -47,7 +47,9 @@ impl Error {
         match self {
             Self::Io { cause, .. } => match cause.raw_os_error() {
                 Some(libc::EDQUOT) => libc::ENOSPC,
-                other => other.unwrap_or(libc::EIO),
+                Some(errno) => errno,
+                None if cause.kind() == io::ErrorKind::InvalidInput => libc::EINVAL,
+                None => libc::EIO,
             },
             Self::Missing(_) | Self::MissingParent { .. } | Self::Damaged { .. } => libc::EIO,
             Self::TagExists(_) => libc::EEXIST,

@@ -1,0 +1,12 @@
+//! The store, through its public interface.
+
+mod blobs;
+mod damage;
+mod directory;
+mod format;
+mod full_disk;
+mod layers;
+mod model;
+mod processes;
+mod support;
+mod tags;
