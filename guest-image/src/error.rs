@@ -22,6 +22,12 @@ pub enum Error {
     ToolFailed { program: &'static str, status: std::process::ExitStatus, output: String },
 
     #[error(
+        "mmdebstrap cannot enter a user namespace:\n{output}\nrun as root, or allow user namespaces and give \
+         this user a range in /etc/subuid and /etc/subgid"
+    )]
+    NoUserNamespace { output: String },
+
+    #[error(
         "{0:?} is not a Debian package name: use two or more lower-case letters, digits, `+`, `-` or `.`, \
          starting with a letter or digit and not ending in `-`"
     )]

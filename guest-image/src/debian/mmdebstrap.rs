@@ -1,5 +1,6 @@
 //! Running mmdebstrap, as root or not, without leaving a trace on the host.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::fs::{self, Permissions};
 use std::io::{self, Read};
@@ -27,30 +28,40 @@ const HOST_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// as `SOURCE_DATE_EPOCH` and `PYTHONDONTWRITEBYTECODE` do.
 const PASSED_VARIABLES: [&str; 4] = ["PATH", "http_proxy", "https_proxy", "no_proxy"];
 
+/// Resolves the packages that follow. mmdebstrap would report a mistyped name only after it had
+/// installed the base system.
+const CHECK_PACKAGES: &str = r#"--setup-hook=export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"; \
+apt-get -qq update --error-on=any && apt-get -qq --print-uris >/dev/null install"#;
+
 /// The lines of mmdebstrap's log that start a long step.
-const STEPS: [&str; 5] =
-    ["running apt-get update", "downloading ", "extracting ", "installing ", "creating tarball"];
+const STEPS: [&str; 4] = ["downloading ", "extracting ", "installing ", "creating tarball"];
 
 /// One run of mmdebstrap.
 pub struct Bootstrap<'a> {
     suite: &'a str,
     options: &'a [&'a str],
+    packages: &'a BTreeSet<&'a str>,
     mirror: Option<String>,
 }
 
 impl<'a> Bootstrap<'a> {
-    pub fn new(suite: &'a str, options: &'a [&'a str]) -> Result<Self> {
+    /// `packages` must be valid names: they become words of a shell command.
+    pub fn new(suite: &'a str, options: &'a [&'a str], packages: &'a BTreeSet<&'a str>) -> Result<Self> {
         let mirror = env::var_os("FORKD_DEBIAN_MIRROR").filter(|url| !url.is_empty());
         let mirror =
             mirror.map(|url| url.into_string().ok().filter(|url| is_mirror(url)).ok_or(Error::BadMirror));
-        Ok(Bootstrap { suite, options, mirror: mirror.transpose()? })
+        Ok(Bootstrap { suite, options, packages, mirror: mirror.transpose()? })
     }
 
     /// Adds all that decides the output, short of the archive's current contents.
     pub fn key(&self, key: Key) -> Key {
-        self.options
-            .iter()
-            .fold(key.field(self.suite).field(self.mirror.as_deref().unwrap_or("")), Key::field)
+        let key = key.field(self.suite).field(self.mirror.as_deref().unwrap_or(""));
+        self.arguments().fold(key, Key::field)
+    }
+
+    fn arguments(&self) -> impl Iterator<Item = String> {
+        let includes = self.packages.iter().map(|name| format!("--include={name}"));
+        self.options.iter().map(ToString::to_string).chain(includes)
     }
 
     /// Gives the finished system to `read`, as a tar stream that it must read to the end.
@@ -69,7 +80,10 @@ impl<'a> Bootstrap<'a> {
         if Path::new(HOST_KEYRING).exists() {
             command.args(["--keyring", HOST_KEYRING]);
         }
-        command.args(self.options).args([self.suite, "-"]).args(&self.mirror);
+        if !self.packages.is_empty() {
+            command.arg(self.packages.iter().fold(CHECK_PACKAGES.to_owned(), |hook, name| hook + " " + name));
+        }
+        command.args(self.arguments()).args([self.suite, "-"]).args(&self.mirror);
         command.stdin(Stdio::null()).stdout(Stdio::piped());
 
         let on_line = |line: &str| {
@@ -97,6 +111,12 @@ fn isolated() -> Result<Command> {
     let mmdebstrap = MMDEBSTRAP.find()?;
     if !rustix::process::geteuid().is_root() {
         NEWUIDMAP.find()?;
+        let mut probe = Command::new(&mmdebstrap);
+        probe.args(["--unshare-helper", "true"]).stdin(Stdio::null()).stdout(Stdio::null());
+        match process::run(MMDEBSTRAP.name, &mut probe, &|_| {}, |_| Ok(())) {
+            Err(Error::ToolFailed { output, .. }) => return Err(Error::NoUserNamespace { output }),
+            other => drop(other?),
+        }
         let mut command = Command::new(mmdebstrap);
         command.arg("--mode=unshare");
         return Ok(command);

@@ -52,7 +52,8 @@ const NEUTRAL_FILES: [(&str, &str); 3] = [
 impl Cache {
     /// Debian 13's cloud kernel, as it was when this cache first fetched it.
     pub fn debian_kernel(&self, progress: Progress) -> Result<Kernel> {
-        let bootstrap = Bootstrap::new(KERNEL_SUITE, &["--variant=extract", FETCH_KERNEL])?;
+        let no_packages = BTreeSet::new();
+        let bootstrap = Bootstrap::new(KERNEL_SUITE, &["--variant=extract", FETCH_KERNEL], &no_packages)?;
         let key = bootstrap.key(Key::new("debian kernel")).finish();
         let entry = self.entry(KERNELS, &key, progress, |work, entry| {
             progress("downloading Debian's kernel");
@@ -66,11 +67,9 @@ impl Cache {
     /// A squashfs image of a minimal Debian 12, with apt and `packages`.
     pub fn debian_root(&self, packages: &[String], progress: Progress) -> Result<PathBuf> {
         let names = packages.iter().map(|name| package_name(name)).collect::<Result<BTreeSet<_>>>()?;
-        let includes: Vec<_> = names.iter().map(|name| format!("--include={name}")).collect();
-        let options: Vec<_> = ROOT_OPTIONS.into_iter().chain(includes.iter().map(String::as_str)).collect();
-        let bootstrap = Bootstrap::new(ROOT_SUITE, &options)?;
+        let bootstrap = Bootstrap::new(ROOT_SUITE, &ROOT_OPTIONS, &names)?;
         self.root(&bootstrap.key(Key::new("debian root")).finish(), progress, |work, image| {
-            progress("building a Debian root");
+            progress("fetching Debian's package lists");
             let spool = spool(work)?;
             let tree = bootstrap.run(progress, |tar| read_archive(tar, spool).and_then(forget_host))?;
             progress("writing the root image");

@@ -1,4 +1,4 @@
-//! Writing a tree in one canonical form: sorted, parents first, with pax records only where needed.
+//! Writing a tree in one canonical form: sorted, parents first, with extensions only where needed.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -58,17 +58,20 @@ fn write_member(output: &mut dyn Write, name: &[u8], node: &Node, same_as: Optio
     }
 
     let mut records = Vec::new();
-    set_text(&mut header.as_old_mut().name, &mut records, b"path", name);
-    set_text(&mut header.as_old_mut().linkname, &mut records, b"linkpath", link);
+    if !fill(&mut header.as_old_mut().name, name) {
+        pax::append(&mut records, b"path", name);
+    }
+    if !fill(&mut header.as_old_mut().linkname, link) {
+        // Not a pax record, from which mksquashfs 4.5 would strip a leading `/` or `../`.
+        write_extension(output, &header, EntryType::GNULongLink, &[link, b"\0"].concat())?;
+    }
     if same_as.is_none() {
         for (name, value) in &node.xattrs {
             pax::append(&mut records, &[pax::XATTR_PREFIX, name].concat(), value);
         }
     }
     if !records.is_empty() {
-        let mut extension = header.clone();
-        extension.set_entry_type(EntryType::XHeader);
-        write_entry(output, extension, records.len() as u64, |output| output.write_all(&records))?;
+        write_extension(output, &header, EntryType::XHeader, &records)?;
     }
 
     match (&node.kind, same_as) {
@@ -79,13 +82,17 @@ fn write_member(output: &mut dyn Write, name: &[u8], node: &Node, same_as: Optio
     }
 }
 
-/// Fills a header's field, and adds a pax record if `text` does not fit with its terminator.
-fn set_text(field: &mut [u8; 100], records: &mut Vec<u8>, key: &[u8], text: &[u8]) {
-    let fits = text.len().min(field.len() - 1);
-    field[..fits].copy_from_slice(&text[..fits]);
-    if fits < text.len() {
-        pax::append(records, key, text);
-    }
+/// Puts `text` into a header's field, and tells whether all of it fitted, with its terminator.
+fn fill(field: &mut [u8; 100], text: &[u8]) -> bool {
+    let len = text.len().min(field.len() - 1);
+    field[..len].copy_from_slice(&text[..len]);
+    len == text.len()
+}
+
+fn write_extension(output: &mut dyn Write, member: &Header, kind: EntryType, body: &[u8]) -> io::Result<()> {
+    let mut header = member.clone();
+    header.set_entry_type(kind);
+    write_entry(output, header, body.len() as u64, |output| output.write_all(body))
 }
 
 fn write_entry(
