@@ -1,1 +1,41 @@
-fn main() {}
+//! Process 1 of every forkd guest: it assembles the root, then serves the host from one `poll` loop.
+//!
+//! Snapshots freeze this program for good and the guest ends with it, so after boot no error is
+//! fatal: each goes to the job or request that met it, or else to the console.
+
+mod agent;
+mod boot;
+mod cgroup;
+mod console;
+mod eval;
+mod export;
+mod files;
+mod guest;
+mod jobs;
+mod launch;
+mod oom;
+mod private;
+mod session;
+mod stream;
+mod sys;
+mod transport;
+mod tunnel;
+mod users;
+mod watch;
+
+use std::io;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let mut arguments = std::env::args_os().skip(1);
+    let result = if std::process::id() == 1 {
+        boot::boot().and_then(agent::Agent::new).map(|agent| agent.serve())
+    } else if arguments.next().is_some_and(|first| first == export::COMMAND) {
+        export::main(arguments.map(Into::into).collect())
+    } else {
+        Err(io::Error::other("this is the init process of a forkd guest, and runs only as process 1"))
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    console::last_words(&error);
+    ExitCode::FAILURE
+}

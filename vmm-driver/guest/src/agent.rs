@@ -1,0 +1,239 @@
+//! The event loop.
+
+use std::io;
+
+use forkd_wire::{
+    ByteBuf, GuestLink, Hello, LinkError, MAX_CHUNK, Received, Reply, Request, ToGuest, ToHost, VERSION,
+    Welcome,
+};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use crate::boot::Booted;
+use crate::console::{self, Step};
+use crate::files::{Files, failure};
+use crate::guest::Guest;
+use crate::jobs::Jobs;
+use crate::session::Session;
+use crate::sys;
+use crate::transport::Transport;
+use crate::tunnel::Tunnels;
+use crate::watch::{Event, Watch};
+
+/// A shorter read has emptied the connection. A serial port gives no more than this at a time.
+const FULL_READ: usize = 4096;
+/// The most that is read from the host before everything else gets a turn.
+const READ_BUDGET: usize = MAX_CHUNK;
+
+pub struct Agent {
+    transport: Transport,
+    link: GuestLink,
+    /// One broken frame spoils all that follow it, so only a connection's first error is logged.
+    link_error_logged: bool,
+    children: SignalFd,
+    session: Session,
+    guest: Guest,
+    jobs: Jobs,
+    tunnels: Tunnels,
+    files: Files,
+}
+
+impl Agent {
+    pub fn new(booted: Booted) -> io::Result<Self> {
+        // The kernel shields process 1 from every signal for which it has no handler.
+        sys::restore_sigpipe().step("reset SIGPIPE")?;
+        let ended = SigSet::from(Signal::SIGCHLD);
+        ended.thread_block().step("block SIGCHLD")?;
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        Ok(Self {
+            transport: booted.transport,
+            link: GuestLink::guest(),
+            link_error_logged: false,
+            children: SignalFd::with_flags(&ended, flags).step("watch for SIGCHLD")?,
+            session: Session::new()?,
+            guest: Guest::new(booted.changes)?,
+            jobs: Jobs::default(),
+            tunnels: Tunnels::default(),
+            files: Files::default(),
+        })
+    }
+
+    /// Each round handles all that is ready and then writes once, so that answers travel together.
+    pub fn serve(mut self) -> ! {
+        let mut inbox = vec![0; MAX_CHUNK];
+        loop {
+            for event in self.wait() {
+                self.handle(event, &mut inbox);
+            }
+            self.session.advance(&self.jobs.evaluator, &mut self.guest, &mut self.link);
+            self.jobs.advance(self.session.is_ready(), &mut self.guest, &mut self.link);
+            self.tunnels.advance(&mut self.link);
+            self.transport.flush(&mut self.link);
+            self.jobs.tidy(&mut self.guest);
+        }
+    }
+
+    fn wait(&mut self) -> Vec<Event> {
+        let sending = !self.link.outgoing().is_empty();
+        let mut watch = Watch::default();
+        // The host comes first: if it greets a fork, what jobs have written belongs to the fork.
+        self.transport.watch(&mut watch, sending);
+        self.guest.oom_kills.watch(&mut watch);
+        self.jobs.watch(&mut watch, &self.link);
+        watch.readable(&self.children, Event::ChildEnded);
+        self.tunnels.watch(&mut watch, &self.link);
+        self.guest.drains.watch(&mut watch);
+        self.guest.cgroups.watch(&mut watch);
+        watch.until(self.session.deadline());
+        watch.wait()
+    }
+
+    fn handle(&mut self, event: Event, inbox: &mut [u8]) {
+        let Self { guest, link, jobs, .. } = self;
+        match event {
+            Event::HostCalls => {
+                self.transport.pick_up(link);
+                self.read_host(inbox);
+            }
+            Event::HostData => self.read_host(inbox),
+            Event::HostWritable => {}
+            Event::KernelLog => guest.oom_kills.on_kernel_log(&mut guest.buffer),
+            Event::ChildEnded => {
+                let _ = self.children.read_signal();
+                while let Some((pid, exit)) = sys::reap() {
+                    jobs.on_exit(pid, exit, guest, link);
+                    self.session.on_exit(pid, exit, guest);
+                }
+            }
+            Event::JobOutput(channel, index) => {
+                if let Some(job) = jobs.get(channel) {
+                    job.pump(index, &mut guest.buffer, link);
+                }
+            }
+            Event::JobInput(channel) => {
+                if let Some(job) = jobs.get(channel) {
+                    job.input.on_ready(link);
+                }
+            }
+            Event::InterpreterOutput(lane) => {
+                let (evaluator, job) = jobs.evaluation();
+                evaluator.on_output(lane, job, &mut guest.buffer, link);
+            }
+            Event::InterpreterData => {
+                let (evaluator, job) = jobs.evaluation();
+                evaluator.on_data(job, guest, link);
+            }
+            Event::InterpreterWritable => jobs.evaluator.on_writable(),
+            Event::TunnelOutput(channel) => self.tunnels.on_output(channel, &mut guest.buffer, link),
+            Event::TunnelInput(channel) => {
+                if let Some(tunnel) = self.tunnels.get(channel) {
+                    tunnel.input.on_ready(link);
+                }
+            }
+            Event::Drain(descriptor) => guest.drains.on_readable(descriptor, &mut guest.buffer),
+            Event::Cgroup(descriptor) => guest.cgroups.on_change(descriptor),
+        }
+    }
+
+    fn read_host(&mut self, inbox: &mut [u8]) {
+        let mut total = 0;
+        loop {
+            let count = self.transport.read(inbox, &mut self.link);
+            let mut input = &inbox[..count];
+            while !input.is_empty() {
+                match self.link.receive(&mut input) {
+                    Ok(Some(Received::Greeting(hello))) => self.greet(&hello),
+                    Ok(Some(Received::Message(message))) => self.obey(message),
+                    Ok(None) => {}
+                    Err(error) => self.log_link_error(&error),
+                }
+            }
+            total += count;
+            if count < FULL_READ || total >= READ_BUDGET {
+                return;
+            }
+        }
+    }
+
+    fn log_link_error(&mut self, error: &LinkError) {
+        if !std::mem::replace(&mut self.link_error_logged, true) {
+            console::log(format_args!("the host broke the protocol: {error}"));
+        }
+    }
+
+    fn greet(&mut self, hello: &Hello) {
+        self.link_error_logged = false;
+        if self.session.is_current(hello) {
+            self.session.resume(hello);
+        } else {
+            self.tunnels = Tunnels::default();
+            self.files = Files::default();
+            self.session.begin(hello, &mut self.jobs.evaluator, &mut self.guest);
+            self.jobs.enter_new_session(&mut self.guest, &mut self.link);
+            self.link.forget_session();
+        }
+        if let Err(error) = self.link.answer(&Welcome { version: VERSION, jobs: self.jobs.describe() }) {
+            self.log_link_error(&error);
+        }
+    }
+
+    fn obey(&mut self, message: ToGuest) {
+        let Self { guest, link, jobs, tunnels, .. } = self;
+        match message {
+            ToGuest::Start { channel, job } => {
+                jobs.add(channel, job, link);
+                // At once, so that a signal right behind it finds the job running.
+                if self.session.is_ready() {
+                    jobs.start_processes(guest, link);
+                }
+            }
+            ToGuest::Signal { channel, signal } => jobs.signal(channel, signal, guest),
+            ToGuest::Resize { channel, size } => jobs.resize(channel, size),
+            ToGuest::Connect { channel, port } => tunnels.open(channel, port, link),
+            ToGuest::Data { channel, .. } | ToGuest::End { channel } => {
+                let of_job = jobs.get(channel).map(|job| &mut job.input);
+                match (of_job.or_else(|| Some(&mut tunnels.get(channel)?.input)), message) {
+                    (Some(input), ToGuest::Data { bytes, .. }) => input.push(&bytes, link),
+                    (Some(input), _) => input.end(link),
+                    (None, _) => {}
+                }
+            }
+            ToGuest::Credit { channel, lane, limit } => {
+                let of_job = jobs.get(channel).map(|job| job.outlet_mut(lane));
+                if let Some(outlet) = of_job.or_else(|| Some(&mut tunnels.get(channel)?.output)) {
+                    outlet.credit(limit);
+                }
+            }
+            ToGuest::Abandon { channel } => {
+                jobs.abandon(channel, guest);
+                tunnels.close(channel, None, link);
+            }
+            ToGuest::Request { id, request } => {
+                let result = self.answer(request).map_err(|error| failure(&error));
+                self.link.send(&ToHost::Reply { id, result });
+            }
+        }
+    }
+
+    fn answer(&mut self, request: Request) -> io::Result<Reply> {
+        match request {
+            Request::Ping { reply_len, .. } => {
+                Ok(Reply::Bytes(ByteBuf::from(vec![0; MAX_CHUNK.min(reply_len as usize)])))
+            }
+            Request::Configure(image) => {
+                self.guest.image = image;
+                self.jobs.evaluator.reconsider_settings();
+                Ok(Reply::Done)
+            }
+            Request::LimitTasks(limit) => self.guest.cgroups.limit_tasks(limit).map(|()| Reply::Done),
+            Request::File(request) => {
+                let Guest { users, image, buffer, .. } = &mut self.guest;
+                self.files.answer(
+                    request,
+                    &mut crate::files::Owners { users, default: image.user.as_deref() },
+                    buffer,
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! From the initramfs to a running system.
+
+mod budget;
+mod mounts;
+mod parameters;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use forkd_wire::boot::MODULES_DIR;
+use nix::errno::Errno;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use nix::sys::stat::{Mode, umask};
+
+use crate::console::Step;
+use crate::sys;
+use crate::transport::Transport;
+use parameters::{Channel, Parameters};
+
+/// The soft and hard limits on open files, for the agent and for every job.
+const OPEN_FILES: (u64, u64) = (1 << 16, 1 << 20);
+
+/// What the agent keeps from the boot.
+pub struct Booted {
+    pub transport: Transport,
+    /// The overlay's upper directory, which no path leads to any more.
+    pub changes: File,
+}
+
+pub fn boot() -> io::Result<Booted> {
+    umask(Mode::empty());
+    sys::keep_transfer_buffers();
+    mounts::mount_early()?;
+    let command_line = fs::read("/proc/cmdline").step("read the kernel's command line")?;
+    let parameters = Parameters::parse(&String::from_utf8_lossy(&command_line))?;
+    load_modules()?;
+    free_initramfs().step("free the initramfs")?;
+    let changes = mounts::enter_root(&parameters)?;
+
+    socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)
+        .and_then(sys::raise_loopback)
+        .step("bring up the loopback interface")?;
+    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.0, OPEN_FILES.1).step("raise the limit on open files")?;
+    let transport = match parameters.channel {
+        Channel::Vsock => Transport::vsock().step("listen on vsock")?,
+        Channel::Serial => Transport::serial().step("open the virtio-serial port")?,
+    };
+    Ok(Booted { transport, changes })
+}
+
+fn load_modules() -> io::Result<()> {
+    // A kernel with its drivers built in comes without modules.
+    let Ok(entries) = fs::read_dir(MODULES_DIR) else { return Ok(()) };
+    let mut modules: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    modules.sort();
+    for path in modules {
+        let module = File::open(&path).step(format_args!("open {}", path.display()))?;
+        match finit_module(&module, c"", ModuleInitFlags::empty()) {
+            // Built in already, or meant for hardware that this machine lacks.
+            Err(Errno::EEXIST | Errno::ENODEV) => {}
+            result => result.step(format_args!("load {}", path.display()))?,
+        }
+    }
+    Ok(())
+}
+
+/// The agent's own file lives on, nameless, behind `/proc/self/exe`.
+fn free_initramfs() -> io::Result<()> {
+    if Path::new(MODULES_DIR).exists() {
+        fs::remove_dir_all(MODULES_DIR)?;
+    }
+    fs::remove_file("/init")
+}

@@ -1,0 +1,155 @@
+//! A cgroup for each job: the one handle on everything that the job started.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::fs::FileExt;
+
+use nix::fcntl::{OFlag, openat};
+use nix::poll::PollFlags;
+use nix::sys::stat::Mode;
+use nix::unistd::Pid;
+
+use crate::console::Step;
+use crate::sys;
+use crate::watch::{Event, Watch};
+
+pub const MOUNT: &str = "/sys/fs/cgroup";
+const PARENT: &str = "/sys/fs/cgroup/jobs";
+/// How many empty cgroups are kept. Making one costs about as much as starting a process.
+const SPARES: usize = 8;
+
+/// Removed when dropped, if it is empty.
+pub struct Cgroup {
+    path: String,
+    directory: File,
+    events: File,
+    /// Some kernels kill whatever is later cloned into a cgroup that has been killed.
+    killed: bool,
+}
+
+impl Cgroup {
+    pub fn directory(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+
+    pub fn processes(&self) -> Vec<Pid> {
+        let mut list = String::new();
+        let _ = self
+            .open("cgroup.procs", OFlag::O_RDONLY)
+            .and_then(|file| file.take(u64::MAX).read_to_string(&mut list));
+        list.lines().filter_map(|line| line.parse().ok()).map(Pid::from_raw).collect()
+    }
+
+    /// Signals every process in it.
+    pub fn signal(&mut self, signal: i32) {
+        if signal == libc::SIGKILL {
+            self.killed = true;
+            if self.write("cgroup.kill", "1").is_ok() {
+                return;
+            }
+        }
+        for pid in self.processes() {
+            sys::kill(pid, signal);
+        }
+    }
+
+    /// Moves a process here, with its threads.
+    pub fn adopt(&self, pid: Pid) -> io::Result<()> {
+        self.write("cgroup.procs", &pid.to_string())
+    }
+
+    /// Also arms `events` to report the next change.
+    fn is_populated(&self) -> bool {
+        let mut events = [0; 64];
+        self.events.read_at(&mut events, 0).is_ok() && events.starts_with(b"populated 1")
+    }
+
+    fn write(&self, name: &str, value: &str) -> io::Result<()> {
+        self.open(name, OFlag::O_WRONLY)?.write_all(value.as_bytes())
+    }
+
+    fn open(&self, name: &str, access: OFlag) -> io::Result<File> {
+        Ok(openat(&self.directory, name, access | OFlag::O_CLOEXEC, Mode::empty())?.into())
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// Hands out cgroups, and takes them back once their last process has gone.
+#[derive(Default)]
+pub struct Cgroups {
+    made: u64,
+    spare: Vec<Cgroup>,
+    released: Vec<Cgroup>,
+    /// Still home to background processes.
+    lingering: Vec<Cgroup>,
+}
+
+impl Cgroups {
+    pub fn new() -> io::Result<Self> {
+        fs::write(format!("{MOUNT}/cgroup.subtree_control"), "+pids").step("enable the pids controller")?;
+        make_directory(PARENT).step("make the cgroup for jobs")?;
+        Ok(Self::default())
+    }
+
+    pub fn limit_tasks(&self, limit: Option<u64>) -> io::Result<()> {
+        // The kernel refuses a figure above the number of process ids.
+        let limit = limit.filter(|&limit| limit < 1 << 22);
+        fs::write(format!("{PARENT}/pids.max"), limit.map_or("max".into(), |limit| limit.to_string()))
+    }
+
+    pub fn take(&mut self) -> io::Result<Cgroup> {
+        self.spare.pop().map_or_else(|| self.make(), Ok)
+    }
+
+    pub fn release(&mut self, cgroup: Cgroup) {
+        self.released.push(cgroup);
+    }
+
+    pub fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        for Cgroup { events, .. } in &self.lingering {
+            watch.add(events, PollFlags::POLLPRI, Event::Cgroup(events.as_raw_fd()));
+        }
+    }
+
+    pub fn on_change(&mut self, events: RawFd) {
+        self.released.extend(self.lingering.extract_if(.., |cgroup| cgroup.events.as_raw_fd() == events));
+    }
+
+    /// Sorts out what was released. This can wait until the host has its answers.
+    pub fn tidy(&mut self) {
+        for cgroup in self.released.drain(..) {
+            if cgroup.is_populated() {
+                self.lingering.push(cgroup);
+            } else if !cgroup.killed && self.spare.len() < SPARES {
+                self.spare.push(cgroup);
+            }
+        }
+    }
+
+    /// Makes a spare ahead of need, so that a snapshot has one for each fork's first job.
+    pub fn stock(&mut self) {
+        if self.spare.is_empty()
+            && let Ok(cgroup) = self.make()
+        {
+            self.spare.push(cgroup);
+        }
+    }
+
+    fn make(&mut self) -> io::Result<Cgroup> {
+        self.made += 1;
+        let path = format!("{PARENT}/{}", self.made);
+        make_directory(&path)?;
+        let (directory, events) = (File::open(&path)?, File::open(format!("{path}/cgroup.events"))?);
+        Ok(Cgroup { path, directory, events, killed: false })
+    }
+}
+
+fn make_directory(path: &str) -> io::Result<()> {
+    Ok(nix::unistd::mkdir(path, Mode::from_bits_truncate(0o755))?)
+}

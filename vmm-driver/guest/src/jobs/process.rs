@@ -1,0 +1,122 @@
+//! A job that is a process: its pipes, its terminal and its end.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use forkd_wire::{GuestLink, JobSpec, Lane, Program, TerminalSize};
+
+use super::Job;
+use crate::console::Step;
+use crate::guest::Guest;
+use crate::launch::{Child, Refusal, Script, Settings};
+use crate::private::{self, PrivateFile};
+use crate::stream::{self, Inlet, Sink, Source};
+use crate::{export, sys};
+
+pub struct Process {
+    pub child: Child,
+    /// A terminal and a pipe may share a lane.
+    pub sources: Vec<(Lane, Source)>,
+    /// The job's end of its terminal. While it is open, the agent's end never reads as hung up.
+    terminal: Option<OwnedFd>,
+    script: Option<PrivateFile>,
+}
+
+impl Process {
+    pub fn start(
+        spec: &JobSpec,
+        input: &mut Inlet,
+        guest: &mut Guest,
+        link: &mut GuestLink,
+    ) -> Result<Self, Refusal> {
+        let (settings, fallback_stdin) = match spec.program {
+            Program::ExportChanges => (Settings::for_system(&guest.image), &guest.changes),
+            _ => (Settings::for_job(spec, &guest.image, &mut guest.users)?, &guest.null),
+        };
+        let (command, script) = match &spec.program {
+            Program::Script(text) => {
+                let Script { command, file } = Script::store(text, settings.account.uid)?;
+                (command, Some(file))
+            }
+            Program::Command(words) => (words.iter().map(|word| word.to_vec()).collect(), None),
+            Program::ExportChanges => (export::command(&guest.name_files.untouched()), None),
+            Program::Eval(_) => return Err(Refusal::other("code needs the interpreter")),
+        };
+        let Wiring { sources, sink, pipes, terminal } =
+            Wiring::new(spec, settings.account.uid).step("open the job's streams")?;
+        let controlling = terminal.as_ref().map(OwnedFd::as_fd);
+        let mut descriptors = pipes
+            .each_ref()
+            .map(|pipe| pipe.as_ref().map(OwnedFd::as_fd).or(controlling).unwrap_or(guest.null.as_fd()));
+        if sink.is_none() {
+            descriptors[0] = fallback_stdin.as_fd();
+        }
+        let child = Child::start(&command, &settings, &descriptors, controlling, &mut guest.cgroups)?;
+        if let Some(sink) = sink {
+            input.attach(sink, link);
+        }
+        Ok(Self { child, sources, terminal, script })
+    }
+
+    pub fn resize(&self, size: TerminalSize) {
+        if let Some(terminal) = &self.terminal {
+            sys::resize_terminal(terminal, size);
+        }
+    }
+
+    /// Gives the job all that was written before its process ended, and lets go of the rest.
+    /// Returns the script, whose removal can wait until the host has its answer.
+    pub fn finish(self, job: &mut Job, guest: &mut Guest) -> Option<PrivateFile> {
+        for (lane, mut source) in self.sources {
+            source.collect(job.outlet_mut(lane), &mut guest.buffer);
+            guest.drains.add(source);
+        }
+        guest.cgroups.release(self.child.cgroup);
+        self.script
+    }
+}
+
+/// Both ends of a job's standard streams.
+#[derive(Default)]
+struct Wiring {
+    sources: Vec<(Lane, Source)>,
+    sink: Option<Sink>,
+    /// The job's ends of the streams that are pipes.
+    pipes: [Option<OwnedFd>; 3],
+    terminal: Option<OwnedFd>,
+}
+
+impl Wiring {
+    fn new(spec: &JobSpec, uid: u32) -> io::Result<Self> {
+        let mut wiring = Self::default();
+        let mut on_terminal = [false; 3];
+        if let Some(terminal) = spec.terminal {
+            on_terminal = [terminal.stdin, terminal.stdout, terminal.stderr];
+            let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
+            let master = File::options().read(true).write(true).custom_flags(flags).open("/dev/ptmx")?;
+            let peer = sys::open_terminal_peer(&master)?;
+            private::give(&peer, uid)?;
+            sys::resize_terminal(&peer, terminal.size);
+            wiring.terminal = Some(peer);
+            if terminal.stdin {
+                wiring.sink = Some(Sink::Terminal(master.try_clone()?));
+            }
+            let lane = if terminal.stdout { Lane::Stdout } else { Lane::Stderr };
+            wiring.sources.push((lane, Source::terminal(master)));
+        }
+        if spec.stdin && !on_terminal[0] {
+            let (sink, theirs) = stream::input_pipe(uid)?;
+            (wiring.sink, wiring.pipes[0]) = (Some(sink), Some(theirs));
+        }
+        for (number, lane) in [(1, Lane::Stdout), (2, Lane::Stderr)] {
+            if !on_terminal[number] {
+                let (source, theirs) = stream::output_pipe(uid)?;
+                wiring.sources.push((lane, source));
+                wiring.pipes[number] = Some(theirs);
+            }
+        }
+        Ok(wiring)
+    }
+}
