@@ -91,12 +91,20 @@ fn last_lines(stream: impl Read, on_line: Progress) -> VecDeque<String> {
 /// The lines in which apt, dpkg or mmdebstrap give a cause or, failing that, simply the last ones.
 fn summarize(lines: &VecDeque<String>) -> String {
     const CAUSES: [&str; 6] = ["E: ", "W: ", "dpkg: ", "Depends: ", "Conflicts: ", "No space left"];
-    const ECHOES: [&str; 4] =
-        ["W: listening on", "W: hooklistener", "E: apt-get ", "E: setup failed: E: apt-get"];
+    const NOISE: [&str; 8] = [
+        "E: apt-get ",
+        "E: command failed",
+        "E: mmdebstrap failed",
+        "E: setup failed: E: apt-get",
+        "W: gpg --version",
+        "W: hooklistener",
+        "W: listening on",
+        "deprecated option",
+    ];
     let mut shown: Vec<_> = lines
         .iter()
-        .filter(|line| CAUSES.iter().any(|mark| line.contains(mark)))
-        .filter(|line| !ECHOES.iter().any(|mark| line.starts_with(mark)))
+        .filter(|line| !line.starts_with("I: ") && CAUSES.iter().any(|mark| line.contains(mark)))
+        .filter(|line| !NOISE.iter().any(|mark| line.contains(mark)))
         .collect();
     if shown.is_empty() {
         shown.extend(lines);

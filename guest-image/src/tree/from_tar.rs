@@ -242,7 +242,7 @@ impl Reader<'_> {
     }
 
     fn skip_padding(&mut self, len: u64) -> io::Result<()> {
-        self.fill(&mut [0; BLOCK as usize][..(len.wrapping_neg() % BLOCK) as usize])
+        self.fill(&mut [0; size_of::<Header>()][..(len.wrapping_neg() % BLOCK) as usize])
     }
 }
 

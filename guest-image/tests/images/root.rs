@@ -41,6 +41,9 @@ fn assert_is_populated(scratch: &Scratch, image: &Path, xattrs: bool) {
     extract(image, &out, &[]);
     // unsquashfs restores the time of a link only since version 4.6.
     scratch.sh("find out -type l -exec touch -h -d @1234567890 {} +");
+    // Nor does it restore set-user-ID bits for an ordinary user.
+    assert!(list(image)["file"].starts_with("-rwsr-x--x"));
+    scratch.sh("chmod u+s out/file");
     assert_eq!(fingerprint(scratch, "out"), fingerprint(scratch, "in"));
     assert!(out.join(OsStr::from_bytes(b"new\nline \xff*")).is_file());
     if xattrs {
