@@ -14,6 +14,7 @@ use crate::console::{self, Step};
 use crate::files::{Files, failure};
 use crate::guest::Guest;
 use crate::jobs::Jobs;
+use crate::memory::Starvation;
 use crate::session::Session;
 use crate::sys;
 use crate::transport::Transport;
@@ -31,6 +32,7 @@ pub struct Agent {
     /// One broken frame spoils all that follow it, so only a connection's first error is logged.
     link_error_logged: bool,
     children: SignalFd,
+    starvation: Starvation,
     session: Session,
     guest: Guest,
     jobs: Jobs,
@@ -51,7 +53,8 @@ impl Agent {
             link_error_logged: false,
             children: SignalFd::with_flags(&ended, flags).step("watch for SIGCHLD")?,
             session: Session::new()?,
-            guest: Guest::new(booted.changes)?,
+            guest: Guest::new(booted.changes, booted.memory)?,
+            starvation: Starvation::new(booted.memory).step("watch the memory")?,
             jobs: Jobs::default(),
             tunnels: Tunnels::default(),
             files: Files::default(),
@@ -65,6 +68,7 @@ impl Agent {
             for event in self.wait() {
                 self.handle(event, &mut inbox);
             }
+            self.starvation.advance();
             self.session.advance(&self.jobs.evaluator, &mut self.guest, &mut self.link);
             self.jobs.advance(self.session.is_ready(), &mut self.guest, &mut self.link);
             self.tunnels.advance(&mut self.link);
@@ -79,6 +83,7 @@ impl Agent {
         // The host comes first: if it greets a fork, what jobs have written belongs to the fork.
         self.transport.watch(&mut watch, sending);
         self.guest.oom_kills.watch(&mut watch);
+        self.starvation.watch(&mut watch);
         self.jobs.watch(&mut watch, &self.link);
         watch.readable(&self.children, Event::ChildEnded);
         self.tunnels.watch(&mut watch, &self.link);
@@ -98,6 +103,7 @@ impl Agent {
             Event::HostData => self.read_host(inbox),
             Event::HostWritable => {}
             Event::KernelLog => guest.oom_kills.on_kernel_log(&mut guest.buffer),
+            Event::MemoryLimit => self.starvation.on_limit(guest.oom_kills.count()),
             Event::ChildEnded => {
                 let _ = self.children.read_signal();
                 while let Some((pid, exit)) = sys::reap() {

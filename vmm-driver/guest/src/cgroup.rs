@@ -15,7 +15,10 @@ use crate::sys;
 use crate::watch::{Event, Watch};
 
 pub const MOUNT: &str = "/sys/fs/cgroup";
-const PARENT: &str = "/sys/fs/cgroup/jobs";
+/// Holds every process of the guest, under one limit on memory.
+pub const EVERYTHING: &str = "/sys/fs/cgroup/forkd";
+const AGENT: &str = "/sys/fs/cgroup/forkd/agent";
+const JOBS: &str = "/sys/fs/cgroup/forkd/jobs";
 /// How many empty cgroups are kept. Making one costs about as much as starting a process.
 const SPARES: usize = 8;
 
@@ -91,16 +94,26 @@ pub struct Cgroups {
 }
 
 impl Cgroups {
-    pub fn new() -> io::Result<Self> {
-        fs::write(format!("{MOUNT}/cgroup.subtree_control"), "+pids").step("enable the pids controller")?;
-        make_directory(PARENT).step("make the cgroup for jobs")?;
+    /// Builds the hierarchy and moves the agent in, so that the files it writes count as `memory`.
+    pub fn new(memory: u64) -> io::Result<Self> {
+        let set = |cgroup: &str, name: &str, value: &str| {
+            fs::write(format!("{cgroup}/{name}"), value)
+                .step(format_args!("write {value} to {cgroup}/{name}"))
+        };
+        set(MOUNT, "cgroup.subtree_control", "+memory +pids")?;
+        for cgroup in [EVERYTHING, AGENT, JOBS] {
+            make_directory(cgroup).step(format_args!("make {cgroup}"))?;
+        }
+        set(EVERYTHING, "memory.max", &memory.to_string())?;
+        set(EVERYTHING, "cgroup.subtree_control", "+pids")?;
+        set(AGENT, "cgroup.procs", "1")?;
         Ok(Self::default())
     }
 
     pub fn limit_tasks(&self, limit: Option<u64>) -> io::Result<()> {
         // The kernel refuses a figure above the number of process ids.
         let limit = limit.filter(|&limit| limit < 1 << 22);
-        fs::write(format!("{PARENT}/pids.max"), limit.map_or("max".into(), |limit| limit.to_string()))
+        fs::write(format!("{JOBS}/pids.max"), limit.map_or("max".into(), |limit| limit.to_string()))
     }
 
     pub fn take(&mut self) -> io::Result<Cgroup> {
@@ -143,7 +156,7 @@ impl Cgroups {
 
     fn make(&mut self) -> io::Result<Cgroup> {
         self.made += 1;
-        let path = format!("{PARENT}/{}", self.made);
+        let path = format!("{JOBS}/{}", self.made);
         make_directory(&path)?;
         let (directory, events) = (File::open(&path)?, File::open(format!("{path}/cgroup.events"))?);
         Ok(Cgroup { path, directory, events, killed: false })

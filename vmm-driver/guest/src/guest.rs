@@ -7,7 +7,7 @@ use forkd_wire::{ImageConfig, MAX_CHUNK};
 
 use crate::cgroup::Cgroups;
 use crate::console::Step;
-use crate::oom::OomKills;
+use crate::memory::OomKills;
 use crate::session::NameFiles;
 use crate::stream::Drains;
 use crate::users::Users;
@@ -28,11 +28,11 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn new(changes: File) -> io::Result<Self> {
+    pub fn new(changes: File, memory: u64) -> io::Result<Self> {
         Ok(Self {
             image: ImageConfig::default(),
             users: Users::new("/etc".as_ref()),
-            cgroups: Cgroups::new()?,
+            cgroups: Cgroups::new(memory)?,
             oom_kills: OomKills::new().step("open the kernel's log")?,
             drains: Drains::default(),
             name_files: NameFiles::new("/etc".as_ref()),

@@ -13,7 +13,7 @@ mod files;
 mod guest;
 mod jobs;
 mod launch;
-mod oom;
+mod memory;
 mod private;
 mod session;
 mod stream;

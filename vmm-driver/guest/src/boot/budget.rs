@@ -1,7 +1,7 @@
 //! How much of the guest's RAM its files may take.
 //!
-//! The kernel cannot reclaim tmpfs, so a root that could grow to all of RAM would end in a panic
-//! where it should end in `ENOSPC`.
+//! The kernel cannot reclaim tmpfs, so a root that could grow to all of RAM would leave none for
+//! the job that is to clean it up.
 
 /// One inode is allowed for this many bytes of RAM.
 const RAM_PER_INODE: u64 = 8 << 10;
@@ -17,12 +17,12 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// `free` is the RAM that is free at boot.
-    pub fn new(free: u64) -> Self {
+    /// `memory` is what processes and files may take together.
+    pub fn new(memory: u64) -> Self {
         // Neither figure may be 0, which tmpfs reads as no limit.
-        let inodes = (free / RAM_PER_INODE).max(256);
-        let reserve = (free / 10).max(LEAST_RESERVE) + inodes * INODE_COST;
-        Self { bytes: free.saturating_sub(reserve).max(free / 8).max(1 << 20), inodes }
+        let inodes = (memory / RAM_PER_INODE).max(256);
+        let reserve = (memory / 10).max(LEAST_RESERVE) + inodes * INODE_COST;
+        Self { bytes: memory.saturating_sub(reserve).max(memory / 8).max(1 << 20), inodes }
     }
 }
 
@@ -32,9 +32,9 @@ mod tests {
 
     #[test]
     fn a_full_root_leaves_room_for_processes() {
-        for free in [128 << 20, 512 << 20, 2 << 30, 64 << 30] {
-            let budget = Budget::new(free);
-            assert!(budget.bytes + budget.inodes * INODE_COST + LEAST_RESERVE <= free, "{budget:?}");
+        for memory in [128 << 20, 512 << 20, 2 << 30, 64 << 30] {
+            let budget = Budget::new(memory);
+            assert!(budget.bytes + budget.inodes * INODE_COST + LEAST_RESERVE <= memory, "{budget:?}");
         }
     }
 

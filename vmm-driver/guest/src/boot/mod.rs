@@ -16,8 +16,8 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::stat::{Mode, umask};
 
 use crate::console::Step;
-use crate::sys;
 use crate::transport::Transport;
+use crate::{memory, sys};
 use parameters::{Channel, Parameters};
 
 /// The soft and hard limits on open files, for the agent and for every job.
@@ -28,6 +28,8 @@ pub struct Booted {
     pub transport: Transport,
     /// The overlay's upper directory, which no path leads to any more.
     pub changes: File,
+    /// The bytes that processes and files may take together.
+    pub memory: u64,
 }
 
 pub fn boot() -> io::Result<Booted> {
@@ -38,7 +40,8 @@ pub fn boot() -> io::Result<Booted> {
     let parameters = Parameters::parse(&String::from_utf8_lossy(&command_line))?;
     load_modules()?;
     free_initramfs().step("free the initramfs")?;
-    let changes = mounts::enter_root(&parameters)?;
+    let memory = memory::usable().step("measure the memory")?;
+    let changes = mounts::enter_root(&parameters, memory)?;
 
     socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)
         .and_then(sys::raise_loopback)
@@ -48,7 +51,7 @@ pub fn boot() -> io::Result<Booted> {
         Channel::Vsock => Transport::vsock().step("listen on vsock")?,
         Channel::Serial => Transport::serial().step("open the virtio-serial port")?,
     };
-    Ok(Booted { transport, changes })
+    Ok(Booted { transport, changes, memory })
 }
 
 fn load_modules() -> io::Result<()> {

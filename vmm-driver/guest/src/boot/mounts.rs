@@ -26,14 +26,14 @@ pub fn mount_early() -> io::Result<()> {
 }
 
 /// Assembles the root and moves into it. Returns the overlay's upper directory.
-pub fn enter_root(parameters: &Parameters) -> io::Result<File> {
+pub fn enter_root(parameters: &Parameters, memory: u64) -> io::Result<File> {
     let mut layers = Vec::new();
     for index in (0..parameters.roots).rev() {
         let layer = format!("/layers/{index}");
         mount(&disk(index), &layer, "squashfs", MsFlags::MS_RDONLY, "")?;
         layers.push(layer);
     }
-    let Budget { bytes, inodes } = Budget::new(nix::sys::sysinfo::sysinfo()?.ram_unused());
+    let Budget { bytes, inodes } = Budget::new(memory);
     mount("ram", "/ram", "tmpfs", MsFlags::MS_NOATIME, &format!("size={bytes},nr_inodes={inodes}"))?;
     let writable = if parameters.scratch { "/scratch" } else { "/ram" };
     if parameters.scratch {

@@ -49,10 +49,8 @@ class Seeds:
     def reseed(self) -> None:
         for name, reseed in tuple(self.reseeders.items()):
             if name not in self.pinned:
-                try:
+                with suppress(Exception):  # One broken library must not stop the others.
                     reseed()
-                except Exception:  # One broken library must not stop the others.
-                    continue
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -276,14 +274,14 @@ class Driver:
         self.running = True
         try:
             self.run(source, name, len(lines) == 1)
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001
             failure = error
         self.running = False
         is_copy = os.getpid() != self.pid
         if not is_copy and get_handler(SIGINT) is not self.handler:
             signal.signal(SIGINT, self.handler)
         status = 0 if failure is None else report(failure)
-        if failure is not None or sys.stdout is not self.stdout or sys.stderr is not self.stderr:
+        if failure is not None or not self.streams_are_intact():
             self.settle_streams()
         del failure  # Its traceback holds this frame, and with it the code's own frames.
         if is_copy:
@@ -298,7 +296,7 @@ class Driver:
             self.attend(False)
         expression = None
         if one_line:
-            try:  # noqa: SIM105 - `suppress` is three more calls on the path of every eval.
+            try:  # `suppress` would be three more calls on the path of every eval.
                 expression = compile(source, name, "eval", dont_inherit=True)
             except SyntaxError:
                 pass
@@ -308,9 +306,16 @@ class Driver:
             if tree.body and isinstance(last := tree.body[-1], ast.Expr):
                 del tree.body[-1]
                 expression = compile(ast.Expression(last.value), name, "eval", dont_inherit=True)
-            exec(compile(tree, name, "exec", dont_inherit=True), self.variables)
+            exec(compile(tree, name, "exec", dont_inherit=True), self.variables)  # noqa: S102
         if expression is not None and (value := eval(expression, self.variables)) is not None:
             sys.stdout.write(repr(value) + "\n")
+
+    def streams_are_intact(self) -> bool:
+        ours = sys.stdout is self.stdout and sys.stderr is self.stderr
+        try:
+            return ours and not (self.stdout.closed or self.stderr.closed)
+        except ValueError:  # Detached.
+            return False
 
     def settle_streams(self) -> None:
         """Flushes streams that the code put in place of ours, and reopens those that it closed."""
@@ -320,6 +325,7 @@ class Driver:
         with suppress(Exception):
             if sys.stdin.closed:  # As `exit()` leaves it.
                 open_input(os.devnull)
+        with suppress(Exception):
             if sys.stdout.closed:
                 self.stdout = open_output(1, "stdout")
             if sys.stderr.closed:

@@ -20,6 +20,9 @@ use interpreter::Interpreter;
 
 /// How long interrupted code may go on before the interpreter is killed.
 const GRACE: Duration = Duration::from_secs(5);
+/// How often it is reminded meanwhile. A runtime that handles signals between instructions misses
+/// one that lands just before a blocking call, until another ends that call.
+const REMINDER: Duration = Duration::from_millis(100);
 
 /// The eval in flight.
 #[derive(Default)]
@@ -31,6 +34,7 @@ struct Turn {
     previous_directory: Option<Vec<u8>>,
     interrupted: bool,
     grace_ends: Option<Instant>,
+    next_reminder: Option<Instant>,
 }
 
 /// The environment, directory and user of a job, as the host gave them.
@@ -128,7 +132,8 @@ impl Evaluator {
     pub fn interrupt(&mut self, guest: &mut Guest) {
         let (Some(interpreter), Some(turn)) = (&mut self.interpreter, &mut self.turn) else { return };
         if !std::mem::replace(&mut turn.interrupted, true) {
-            turn.grace_ends = Some(Instant::now() + GRACE);
+            let now = Instant::now();
+            (turn.grace_ends, turn.next_reminder) = (Some(now + GRACE), Some(now + REMINDER));
         }
         interpreter.orders.add("interrupt", b"");
         interpreter.signals = vec![libc::SIGINT, libc::SIGURG];
@@ -151,12 +156,17 @@ impl Evaluator {
     }
 
     pub fn enforce_grace(&mut self) {
-        if let (Some(interpreter), Some(turn)) = (&mut self.interpreter, &mut self.turn)
-            && is_due(turn.grace_ends)
-        {
-            turn.grace_ends = None;
+        let (Some(interpreter), Some(turn)) = (&mut self.interpreter, &mut self.turn) else { return };
+        if turn.next_reminder.take_if(|reminder| is_due(Some(*reminder))).is_none() {
+            return;
+        }
+        if is_due(turn.grace_ends) {
             interpreter.kill();
             self.loss = Some(format!("was killed, as the code ignored the interrupt for {GRACE:?}"));
+        } else {
+            turn.next_reminder = Some(Instant::now() + REMINDER);
+            interpreter.signals.push(libc::SIGURG);
+            interpreter.transmit();
         }
     }
 
@@ -184,7 +194,7 @@ impl Evaluator {
             }
         }
         interpreter.watch_socket(watch);
-        watch.until(self.turn.as_ref().and_then(|turn| turn.grace_ends));
+        watch.until(self.turn.as_ref().and_then(|turn| turn.next_reminder));
     }
 
     pub fn on_output(&mut self, lane: Lane, job: Option<&mut Job>, buffer: &mut [u8], link: &mut GuestLink) {

@@ -9,7 +9,7 @@ use forkd_wire::{ChannelId, ExitCause, GuestLink, JobSpec, Lane, RunningJob, ToH
 
 use super::process::Process;
 use crate::launch::Refusal;
-use crate::oom::OomKills;
+use crate::memory::OomKills;
 use crate::stream::{Inlet, Outlet};
 
 const TIMED_OUT: u8 = 124;

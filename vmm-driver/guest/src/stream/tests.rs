@@ -1,1 +1,111 @@
+use std::io::{Read, Write};
 
+use forkd_wire::{GuestLink, Hello, HostLink, Lane, Received, ToHost, VERSION, WINDOW, Welcome};
+
+use super::*;
+
+const CHANNEL: u64 = 7;
+
+/// Both ends of a link.
+struct Pair {
+    guest: GuestLink,
+    host: HostLink,
+}
+
+impl Pair {
+    fn connected() -> Self {
+        let (mut guest, mut host) = (GuestLink::guest(), HostLink::host());
+        let hello =
+            Hello { version: VERSION, session: 1, unix_nanos: 0, hostname: "a".into(), entropy: [0; 32] };
+        host.dial(1, &hello);
+        guest.receive(&mut host.outgoing()).unwrap();
+        guest.answer(&Welcome { version: VERSION, jobs: Vec::new() }).unwrap();
+        Self { guest, host }
+    }
+
+    fn messages(&mut self) -> Vec<ToHost> {
+        let bytes = self.guest.outgoing().to_vec();
+        self.guest.wrote(bytes.len());
+        let mut input = &bytes[..];
+        let received = std::iter::from_fn(|| self.host.receive(&mut input).unwrap());
+        received
+            .filter_map(|one| if let Received::Message(message) = one { Some(message) } else { None })
+            .collect()
+    }
+
+    /// The offset and length of each piece of output.
+    fn pieces(&mut self) -> Vec<(u64, u64)> {
+        let piece = |message| match message {
+            ToHost::Data { offset, bytes, .. } => (offset, bytes.len() as u64),
+            other => panic!("{other:?} is not output"),
+        };
+        self.messages().into_iter().map(piece).collect()
+    }
+}
+
+fn window_and(extra: usize) -> Vec<u8> {
+    vec![b'x'; usize::try_from(WINDOW).unwrap() + extra]
+}
+
+#[test]
+fn output_stops_at_the_credit_and_a_fork_gets_the_rest_from_zero() {
+    let mut pair = Pair::connected();
+    let mut outlet = Outlet::new(CHANNEL, Lane::Stdout);
+    outlet.hold(&window_and(10));
+    assert!(!outlet.flush(&mut pair.guest));
+    assert_eq!(pair.pieces().iter().map(|(_, length)| length).sum::<u64>(), WINDOW);
+
+    outlet.credit(WINDOW + 4);
+    assert!(!outlet.flush(&mut pair.guest));
+    assert_eq!(pair.pieces(), [(WINDOW, 4)]);
+
+    let mut fork = Pair::connected();
+    outlet.restart();
+    assert!(outlet.flush(&mut fork.guest));
+    assert_eq!(fork.pieces(), [(0, 6)]);
+}
+
+#[test]
+fn output_stays_in_its_pipe_while_the_link_is_down() {
+    let (mut source, theirs) = output_pipe(0).unwrap();
+    let mut outlet = Outlet::new(CHANNEL, Lane::Stdout);
+    File::from(theirs).write_all(b"abc").unwrap();
+    source.pump(&mut outlet, &mut [0; 16], &mut GuestLink::guest());
+
+    let mut pair = Pair::connected();
+    source.collect(&mut outlet, &mut [0; 2]);
+    assert!(outlet.flush(&mut pair.guest));
+    assert_eq!(pair.pieces(), [(0, 3)]);
+}
+
+#[test]
+fn input_earns_credit_as_it_is_read_and_ends_after_its_last_byte() {
+    let mut pair = Pair::connected();
+    let (sink, theirs) = input_pipe(0).unwrap();
+    let mut reader = File::from(theirs);
+    let mut inlet = Inlet::new(CHANNEL);
+    inlet.push(&window_and(0), &mut pair.guest);
+    assert_eq!(pair.messages(), []);
+
+    inlet.attach(sink, &mut pair.guest);
+    let mut total = 0;
+    while let count @ 1.. = reader.read(&mut [0; 8192]).unwrap() {
+        total += count as u64;
+        if total == WINDOW / 2 {
+            inlet.end(&mut pair.guest);
+        }
+        inlet.on_ready(&mut pair.guest);
+    }
+    assert_eq!(total, WINDOW);
+    assert!(matches!(pair.messages()[..], [ToHost::Credit { limit, .. }, ..] if limit > WINDOW));
+}
+
+#[test]
+fn the_host_hears_once_that_nothing_reads_the_input() {
+    let mut pair = Pair::connected();
+    let mut inlet = Inlet::new(CHANNEL);
+    inlet.attach(input_pipe(0).unwrap().0, &mut pair.guest);
+    inlet.on_ready(&mut pair.guest);
+    inlet.push(b"late", &mut pair.guest);
+    assert_eq!(pair.messages(), [ToHost::InputClosed { channel: CHANNEL }]);
+}

@@ -54,7 +54,6 @@ impl OomKills {
 
     fn refresh(&mut self) {
         let statistics = fs::read_to_string("/proc/vmstat").unwrap_or_default();
-        let count = statistics.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok());
-        self.count = count.unwrap_or(self.count);
+        self.count = super::figure(&statistics, "oom_kill").unwrap_or(self.count);
     }
 }
