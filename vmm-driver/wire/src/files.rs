@@ -57,6 +57,8 @@ pub enum FileRequest {
     Remove { path: ByteBuf, directory: bool },
     /// `Space`.
     Space { path: ByteBuf },
+    /// `Owner`: who a new file of this user would belong to.
+    Owner { user: Option<String> },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +89,7 @@ pub enum FileReply {
     Bytes(ByteBuf),
     Entries { entries: Vec<Entry>, more: bool },
     Space { block_size: u32, blocks: u64, free_blocks: u64, files: u64, free_files: u64 },
+    Owner { uid: u32, gid: u32 },
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -21,6 +21,11 @@ pub struct Owners<'a> {
 }
 
 impl Owners<'_> {
+    /// The user and group that a new file of `user` would get.
+    pub(super) fn ids(&mut self, user: Option<&str>) -> io::Result<(u32, u32)> {
+        self.find(user).map(|owner| (owner.uid, owner.gid))
+    }
+
     fn find(&mut self, user: Option<&str>) -> io::Result<Owner> {
         let account = self.users.owner(user.or(self.default));
         let account = account.map_err(|message| io::Error::new(io::ErrorKind::InvalidInput, message))?;

@@ -86,6 +86,9 @@ impl Files {
             }
             FileRequest::Remove { path, directory: true } => fs::remove_dir(as_path(&path)).map(done),
             FileRequest::Remove { path, directory: false } => fs::remove_file(as_path(&path)).map(done),
+            FileRequest::Owner { user } => {
+                owners.ids(user.as_deref()).map(|(uid, gid)| Reply::File(FileReply::Owner { uid, gid }))
+            }
             FileRequest::Space { path } => attributes::space(as_path(&path)).map(Reply::File),
         }
     }
