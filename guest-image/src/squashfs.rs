@@ -40,7 +40,8 @@ fn mksquashfs(source: &Path, image: &Path) -> Result<Command> {
     let mut command = Command::new(MKSQUASHFS.find()?);
     command.args([source, image]).args(["-exit-on-error", "-quiet", "-no-progress"]).stdout(Stdio::null());
     // Guests are often emulated, so decompressing would be slow, and the host shares one cached copy.
-    command.args(["-noI", "-noD", "-noF", "-noX", "-no-fragments"]);
+    // With an export table, overlayfs keeps a file's inode number when it copies the file up.
+    command.args(["-noI", "-noD", "-noF", "-noX", "-no-fragments", "-exports"]);
     command.args(["-root-mode", "755", "-root-uid", "0", "-root-gid", "0"]);
     // The default is a quarter of the host's RAM.
     command.args(["-mem", "128M"]);

@@ -43,6 +43,7 @@ enum Frame<G, M> {
     Greeting { nonce: u64, received: u64, greeting: G },
     Message { number: u64, received: u64, message: M },
     Ack { received: u64 },
+    Farewell,
 }
 
 /// What [`Link::receive`] found.
@@ -68,6 +69,8 @@ enum Phase {
         received: u64,
     },
     Up,
+    /// Host only: it has said farewell, and listens until the guest does.
+    Leaving,
 }
 
 /// One end of a link. It sends greetings `SG` and messages `SM`, and receives `RG` and `RM`.
@@ -98,6 +101,18 @@ impl HostLink {
     pub fn dial(&mut self, nonce: u64, hello: &Hello) {
         self.greet(nonce, hello);
         self.phase = Phase::Dialled { nonce };
+    }
+
+    /// Asks the guest to act on all that was sent, and then to stay silent until the next greeting.
+    /// The link is [down](Self::is_down) once it has agreed.
+    ///
+    /// A restored guest cannot tell that it is a fork until it is greeted. If it were snapshotted
+    /// with its link up, it would send what its jobs do meanwhile to a session that is not there.
+    pub fn say_farewell(&mut self) {
+        if self.phase == Phase::Up {
+            self.phase = Phase::Leaving;
+            self.write(&Frame::Farewell);
+        }
     }
 }
 
@@ -164,7 +179,7 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
                     self.resume(received)?;
                     return Ok(Some(Received::Greeting(greeting)));
                 }
-                (Frame::Message { number, received, message }, Phase::Up) => {
+                (Frame::Message { number, received, message }, Phase::Up | Phase::Leaving) => {
                     if number != self.received {
                         return Err(LinkError::OutOfOrder { expected: self.received, got: number });
                     }
@@ -174,6 +189,11 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
                     return Ok(Some(Received::Message(message)));
                 }
                 (Frame::Ack { received }, Phase::Up) => self.acknowledge(received)?,
+                (Frame::Farewell, Phase::Up) if self.answers => {
+                    self.phase = Phase::Down;
+                    self.write(&Frame::Farewell);
+                }
+                (Frame::Farewell, Phase::Leaving) => self.phase = Phase::Down,
                 _ => {}
             }
         }
@@ -184,7 +204,7 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
     pub fn outgoing(&mut self) -> &[u8] {
         if self.phase == Phase::Up && self.unreported >= ACK_AFTER && self.out.is_empty() {
             self.unreported = 0;
-            framing::frame(&encode(&Frame::<&SG, &SM>::Ack { received: self.received }), &mut self.out);
+            self.write(&Frame::Ack { received: self.received });
         }
         &self.out[self.written..]
     }
@@ -213,6 +233,11 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
         self.phase == Phase::Up
     }
 
+    /// Whether nothing will pass until the next greeting.
+    pub fn is_down(&self) -> bool {
+        self.phase == Phase::Down
+    }
+
     /// Bytes held for the peer. Senders of bulk data wait while this is large.
     pub fn backlog(&self) -> usize {
         self.backlog.max(self.out.len() - self.written)
@@ -225,8 +250,11 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
     fn greet(&mut self, nonce: u64, greeting: &SG) {
         self.hang_up();
         self.unreported = 0;
-        let frame = Frame::<&SG, &SM>::Greeting { nonce, received: self.received, greeting };
-        framing::frame(&encode(&frame), &mut self.out);
+        self.write(&Frame::Greeting { nonce, received: self.received, greeting });
+    }
+
+    fn write(&mut self, frame: &Frame<&SG, &SM>) {
+        framing::frame(&encode(frame), &mut self.out);
     }
 
     fn resume(&mut self, peer_received: u64) -> Result<(), LinkError> {

@@ -1,0 +1,108 @@
+//! The task that dials the guest and moves bytes between the socket and the session.
+
+use std::cell::RefCell;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkd_wire::boot::VSOCK_PORT;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Agent;
+
+/// A booting guest refuses connections until its agent listens, and announces nothing.
+const RETRY_AFTER: Duration = Duration::from_millis(10);
+/// A vsock connection that gets no greeting for this long is replaced.
+const REDIAL_AFTER: Duration = Duration::from_secs(20);
+
+thread_local! {
+    /// One read buffer a thread, where one a guest would add up.
+    static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; 256 << 10]);
+}
+
+/// How to reach a guest's agent.
+pub(crate) enum Dialer {
+    /// A serial port, which is always connected.
+    Serial(Arc<UnixStream>),
+    /// Firecracker's socket for connections into the guest.
+    Vsock(PathBuf),
+}
+
+impl Dialer {
+    async fn dial(&self) -> io::Result<Arc<UnixStream>> {
+        match self {
+            Self::Serial(stream) => Ok(stream.clone()),
+            Self::Vsock(path) => {
+                let mut stream = UnixStream::connect(path).await?;
+                // Firecracker's `OK` line needs no waiting for: it is skipped like any bytes
+                // outside a frame.
+                stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+                Ok(Arc::new(stream))
+            }
+        }
+    }
+}
+
+pub(super) async fn run(agent: Agent, dialer: Dialer) {
+    while agent.0.session.lock().ended().is_none() {
+        if agent.0.session.lock().is_held() {
+            agent.0.pump.notified().await;
+        } else if converse(&agent, &dialer).await.is_err() {
+            agent.0.session.lock().hang_up();
+            sleep(RETRY_AFTER).await;
+        }
+    }
+}
+
+/// Serves one connection, until it fails or the session drops it.
+async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
+    let stream = dialer.dial().await?;
+    {
+        let mut session = agent.0.session.lock();
+        if session.is_held() {
+            return Ok(());
+        }
+        session.dial(stream.clone());
+    }
+    let deadline = Instant::now() + REDIAL_AFTER;
+    loop {
+        let (flushed, up) = {
+            let mut session = agent.0.session.lock();
+            if !session.is_connected() {
+                return Ok(());
+            }
+            (session.flush()?, session.is_up())
+        };
+        agent.0.progress.notify_waiters();
+        tokio::select! {
+            ready = stream.readable() => ready.and_then(|()| read(agent, &stream))?,
+            ready = stream.writable(), if !flushed => ready?,
+            () = agent.0.pump.notified() => {}
+            () = sleep_until(deadline), if !up && matches!(dialer, Dialer::Vsock(_)) => {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+        }
+        // A guest that never stops talking must not keep this thread to itself.
+        tokio::task::coop::consume_budget().await;
+    }
+}
+
+fn read(agent: &Agent, stream: &UnixStream) -> io::Result<()> {
+    BUFFER.with_borrow_mut(|buffer| {
+        let count = match stream.try_read(buffer) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+            other => other?,
+        };
+        let mut session = agent.0.session.lock();
+        let received = if session.is_connected() { session.receive(&buffer[..count]) } else { Ok(()) };
+        drop(session);
+        if let Err(breach) = received {
+            agent.end(format!("the guest broke the protocol: {breach}"));
+        }
+        Ok(())
+    })
+}

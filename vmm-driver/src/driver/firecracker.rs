@@ -1,0 +1,146 @@
+//! Unmodified Firecracker, on KVM.
+
+use std::fs;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use serde_json::{Value, json};
+use tokio::net::UnixStream;
+
+use super::{Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, http};
+use crate::agent::Dialer;
+use crate::error::Step;
+use crate::{Error, Result};
+
+const API: &str = "api";
+const VSOCK: &str = "vsock";
+
+/// Firecracker cannot be asked for the devices alone. But it writes their state before it opens the
+/// memory file, so a memory path that cannot be opened gives the state, this error, and no harm.
+const NO_MEMORY_FILE: &str = "none/none";
+const STATE_SAVED: &str =
+    "Cannot perform open on the memory backing file: No such file or directory (os error 2)";
+
+struct Firecracker {
+    dir: PathBuf,
+    api: Option<UnixStream>,
+    saved_since_pause: bool,
+}
+
+pub(super) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
+    if let Origin::Snapshot { device_state } = plan.origin {
+        fs::write(plan.dir.join(STATE), device_state).step("write the device state")?;
+    }
+    Ok(Prepared {
+        args: ["--api-sock", API, "--level", "Off"].map(Into::into).into(),
+        descriptors: Vec::new(),
+        driver: Box::new(Firecracker { dir: plan.dir.to_owned(), api: None, saved_since_pause: false }),
+        dialer: Dialer::Vsock(plan.dir.join(VSOCK)),
+    })
+}
+
+impl Firecracker {
+    async fn call(&mut self, method: &str, path: &str, body: Value) -> Result<()> {
+        // A connection is put back only between whole exchanges, so a cancelled call leaves no
+        // reply behind for the next.
+        let mut api = match self.api.take() {
+            Some(api) => api,
+            None => connect(&self.dir).await.step("reach Firecracker's API")?,
+        };
+        let result = http::request(&mut api, method, path, body).await;
+        self.api = matches!(result, Ok(()) | Err(Error::Refused { .. })).then_some(api);
+        result
+    }
+
+    async fn boot(&mut self, plan: Plan<'_>) -> Result<()> {
+        // With dirty pages tracked, the first diff snapshot is exactly the memory in use.
+        let (cpus, size) = (plan.shape.cpus, plan.shape.memory_bytes >> 20);
+        let machine = json!({ "vcpu_count": cpus, "mem_size_mib": size, "track_dirty_pages": true });
+        self.call("PUT", "/machine-config", machine).await?;
+        let parameters = plan.kernel_parameters("vsock") + " reboot=k";
+        let source =
+            json!({ "kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": parameters });
+        self.call("PUT", "/boot-source", source).await?;
+        for (name, read_only) in plan.disks() {
+            let drive = json!({ "drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only });
+            self.call("PUT", &format!("/drives/{name}"), drive).await?;
+        }
+        self.call("PUT", "/vsock", json!({ "guest_cid": 3, "uds_path": VSOCK })).await?;
+        self.call("PUT", "/actions", json!({ "action_type": "InstanceStart" })).await
+    }
+
+    async fn save(&mut self, memory: &str) -> Result<Vec<u8>> {
+        let request = json!({ "snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": memory });
+        self.saved_since_pause = true;
+        match self.call("PUT", "/snapshot/create", request).await {
+            Err(Error::Refused { message, .. })
+                if memory == NO_MEMORY_FILE && message.ends_with(STATE_SAVED) => {}
+            result => result?,
+        }
+        fs::read(self.dir.join(STATE)).step("read the device state")
+    }
+}
+
+#[async_trait]
+impl Driver for Firecracker {
+    async fn start(&mut self, plan: Plan<'_>) -> Result<()> {
+        if let Origin::Boot { .. } = plan.origin {
+            return self.boot(plan).await;
+        }
+        let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
+        let load = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true });
+        self.call("PUT", "/snapshot/load", load).await
+    }
+
+    async fn pause(&mut self) -> Result<()> {
+        self.saved_since_pause = false;
+        self.call("PATCH", "/vm", json!({ "state": "Paused" })).await
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        // On resuming, vsock waits for the guest to acknowledge a reset that only a save sends.
+        if !self.saved_since_pause
+            && let Err(error) = self.save_devices().await
+        {
+            tracing::warn!(%error, "the state could not be saved before resuming");
+        }
+        self.call("PATCH", "/vm", json!({ "state": "Resumed" })).await
+    }
+
+    async fn save_devices(&mut self) -> Result<Vec<u8>> {
+        self.save(NO_MEMORY_FILE).await
+    }
+
+    async fn save_booted(&mut self) -> Result<Vec<u8>> {
+        self.save(MEMORY).await
+    }
+}
+
+/// Connects to the API socket, once Firecracker has made it.
+async fn connect(dir: &Path) -> io::Result<UnixStream> {
+    let socket = dir.join(API);
+    if !socket.exists() {
+        let events = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
+        events.add_watch(dir, AddWatchFlags::IN_CREATE)?;
+        let watch = crate::process::pidfd::watch(events.as_fd())?;
+        while !socket.exists() {
+            watch.readable().await?.clear_ready();
+            let _ = events.read_events();
+        }
+        drop(watch);
+        // Closing an inotify instance waits out a grace period of some milliseconds.
+        tokio::task::spawn_blocking(move || drop(events));
+    }
+    loop {
+        match UnixStream::connect(&socket).await {
+            // No event marks the instant between its bind and its listen.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            }
+            connected => return connected,
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The two VMMs behind one trait.
+//!
+//! Device state names host files, so a VMM is only ever given the fixed names below, relative to a
+//! directory of its own.
+
+mod firecracker;
+mod http;
+mod qemu;
+mod qmp;
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use async_trait::async_trait;
+use forkd_wire::boot;
+
+use crate::agent::Dialer;
+use crate::{Engine, Result, Shape, Vmm};
+
+pub(crate) const KERNEL: &str = "kernel";
+pub(crate) const INITRAMFS: &str = "initramfs";
+pub(crate) const MEMORY: &str = "memory";
+const STATE: &str = "state";
+
+/// The name of the disk at `index`: the roots, lowest first, and then any scratch disk.
+pub(crate) fn disk_name(index: usize) -> String {
+    format!("disk{index}")
+}
+
+/// What to start.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan<'a> {
+    pub engine: &'a Engine,
+    pub dir: &'a Path,
+    pub shape: Shape,
+    pub roots: usize,
+    pub origin: Origin<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    Boot { scratch: bool },
+    Snapshot { device_state: &'a [u8] },
+}
+
+/// A VMM that is ready to be launched.
+pub(crate) struct Prepared {
+    pub args: Vec<OsString>,
+    /// Its descriptors 3, 4, ...
+    pub descriptors: Vec<OwnedFd>,
+    pub driver: Box<dyn Driver>,
+    pub dialer: Dialer,
+}
+
+#[async_trait]
+pub(crate) trait Driver: Send + Sync {
+    /// Takes the launched process to a running guest.
+    async fn start(&mut self, plan: Plan<'_>) -> Result<()>;
+    /// Once this returns, nothing writes to guest memory but the `save` calls.
+    async fn pause(&mut self) -> Result<()>;
+    async fn resume(&mut self) -> Result<()>;
+    /// The state of a paused machine, less its memory.
+    async fn save_devices(&mut self) -> Result<Vec<u8>>;
+    /// The same for a machine that was booted, whose memory is left in the sparse file [`MEMORY`].
+    async fn save_booted(&mut self) -> Result<Vec<u8>>;
+}
+
+pub(crate) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
+    match plan.engine.vmm {
+        Vmm::Firecracker => firecracker::prepare(plan),
+        Vmm::Qemu => qemu::prepare(plan),
+    }
+}
+
+impl Plan<'_> {
+    fn has_scratch(&self) -> bool {
+        matches!(self.origin, Origin::Boot { scratch: true })
+    }
+
+    /// Each disk's name, and whether it is read-only.
+    fn disks(&self) -> impl Iterator<Item = (String, bool)> + use<> {
+        let roots = self.roots;
+        (0..roots + usize::from(self.has_scratch())).map(move |index| (disk_name(index), index < roots))
+    }
+
+    /// The guest kernel's command line, less what is particular to a VMM.
+    fn kernel_parameters(&self, channel: &str) -> String {
+        [
+            // A panic ends the VMM at once.
+            "console=ttyS0 quiet panic=-1",
+            // There is no such hardware to probe.
+            "pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd 8250.nr_uarts=1 swiotlb=noforce mce=off",
+            // Forks dirty fewer pages, and idle ones wake less often.
+            "init_on_alloc=0 transparent_hugepage=madvise nowatchdog audit=0 psi=0",
+            // A pause is not a stall, and the clock is known to be good.
+            "rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable no_timer_check cryptomgr.notests",
+            &format!("{}={channel} {}={}", boot::CHANNEL_PARAM, boot::ROOTS_PARAM, self.roots),
+            &format!("{}={}", boot::SCRATCH_PARAM, u8::from(self.has_scratch())),
+        ]
+        .join(" ")
+    }
+}

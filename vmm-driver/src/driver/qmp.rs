@@ -1,0 +1,53 @@
+//! A client for QEMU's machine protocol: one JSON object a line.
+
+use std::io;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+use crate::error::Step;
+use crate::{Error, Result, Vmm};
+
+const LONGEST_LINE: u64 = 64 << 10;
+
+pub(super) struct Qmp {
+    stream: BufReader<UnixStream>,
+    last_id: u64,
+}
+
+impl Qmp {
+    pub(super) fn new(stream: UnixStream) -> Self {
+        Self { stream: BufReader::with_capacity(1024, stream), last_id: 0 }
+    }
+
+    /// Runs a command. Events that come before its reply are dropped.
+    pub(super) async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        self.last_id += 1;
+        let id = self.last_id;
+        let request = json!({ "execute": command, "arguments": arguments, "id": id }).to_string();
+        self.stream.write_all(request.as_bytes()).await.step("write to QEMU")?;
+        let mut reply = self.next(|message| message["id"] == id).await?;
+        match reply["error"]["desc"].as_str() {
+            Some(message) => {
+                Err(Error::Refused { vmm: Vmm::Qemu, request: command.into(), message: message.into() })
+            }
+            None => Ok(reply["return"].take()),
+        }
+    }
+
+    /// Waits for a message that `wanted` accepts.
+    pub(super) async fn next(&mut self, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+        loop {
+            let mut line = Vec::new();
+            let read = (&mut self.stream).take(LONGEST_LINE).read_until(b'\n', &mut line).await;
+            if read.step("read from QEMU")? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof).step("read from QEMU");
+            }
+            let message = serde_json::from_slice(&line).step("understand QEMU")?;
+            if wanted(&message) {
+                return Ok(message);
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Capturing what a guest has changed, on an unmodified VMM.
+
+mod kernel;
+mod mapping;
+mod pages;
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use memmap2::{MmapMut, MmapOptions};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
+
+pub(crate) use kernel::USERFAULTFD_FLAGS;
+pub use kernel::can_track_writes;
+use mapping::Mapping;
+use pages::PageSet;
+
+use crate::process::AddressSpace;
+
+pub const PAGE_SIZE: u64 = 4096;
+
+/// A live capture copies at most this many rounds before it pauses, however fast the guest writes.
+const MAX_ROUNDS: usize = 8;
+/// A round of so few pages took no longer than saving the devices will.
+const FEW_PAGES: u64 = 128;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CaptureMode {
+    /// Copy while the guest runs, and pause for the remainder.
+    Live,
+    /// Pause, and copy what changed since the last capture.
+    Diff,
+    /// Pause, and copy all that changed since the VMM started, trusting no write tracking.
+    Full,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Tracking {
+    NotYet,
+    On,
+    /// Some writes went unreported.
+    Lost,
+}
+
+/// Knows which pages differ from the last capture that was kept.
+#[derive(Debug)]
+pub(crate) struct Tracker {
+    mapping: Mapping,
+    pid: u32,
+    file: PathBuf,
+    size: u64,
+    tracking: Tracking,
+    /// A scan consumes the kernel's record of writes, so pages stay here until a capture is kept.
+    owed: PageSet,
+}
+
+impl Tracker {
+    pub(crate) fn new(space: AddressSpace, pid: u32, file: PathBuf, size: u64) -> Self {
+        Self {
+            mapping: Mapping::new(space),
+            pid,
+            file,
+            size,
+            tracking: Tracking::NotYet,
+            owed: PageSet::default(),
+        }
+    }
+
+    /// The pages written since the last call, or `None` if there is no telling.
+    fn take_written(&mut self, skip_file: bool) -> Option<PageSet> {
+        if self.tracking != Tracking::On {
+            return None;
+        }
+        let written = self.mapping.take_written(skip_file).inspect_err(|error| {
+            tracing::warn!(pid = self.pid, %error, "write tracking was lost");
+            self.tracking = Tracking::Lost;
+        });
+        written.inspect(|pages| self.owed.add(pages)).ok()
+    }
+
+    /// Brings `owed` up to date, and turns tracking on where it is off and can be had.
+    fn catch_up(&mut self) -> io::Result<()> {
+        if self.take_written(true).is_some() || self.mapping.track().is_err() {
+            return Ok(());
+        }
+        let before = std::mem::replace(&mut self.tracking, Tracking::On);
+        self.take_written(true);
+        if before == Tracking::Lost {
+            let everything = self.mapping.anonymous().inspect_err(|_| self.tracking = Tracking::Lost)?;
+            self.owed.add(&everything);
+        }
+        Ok(())
+    }
+}
+
+/// A guest's changed memory and its device state at one moment.
+///
+/// The pages include all that differ from the last capture that was [kept](Self::keep), or from the
+/// restored snapshot if none was. No other capture of the machine begins while this one exists.
+#[derive(Debug)]
+pub struct Capture {
+    tracker: OwnedMutexGuard<Tracker>,
+    /// As large as the guest, but only `pages` are populated.
+    image: MmapMut,
+    pages: PageSet,
+    /// The mode used: `Live` becomes `Diff` where writes are not tracked.
+    pub mode: CaptureMode,
+    pub device_state: Vec<u8>,
+    /// From asking the VMM to pause until it confirmed the resume.
+    pub pause: Duration,
+}
+
+impl Capture {
+    /// Does all that can be done while the guest runs.
+    pub(crate) fn begin(mut tracker: OwnedMutexGuard<Tracker>, mode: CaptureMode) -> io::Result<Self> {
+        let Tracker { mapping, pid, file, size, .. } = &mut *tracker;
+        mapping.locate(*pid, file, *size)?;
+        let image = MmapOptions::new().len(to_usize(*size)).no_reserve_swap().map_anon()?;
+        // Huge pages would fill 2 MiB for each scattered page.
+        let _ = image.advise(memmap2::Advice::NoHugePage);
+        if mode != CaptureMode::Full {
+            tracker.catch_up()?;
+        }
+        let pages = PageSet::default();
+        let mut capture =
+            Self { tracker, image, pages, mode, device_state: Vec::new(), pause: Duration::ZERO };
+        if mode == CaptureMode::Live && capture.tracker.tracking == Tracking::On {
+            capture.copy_rounds()?;
+        }
+        Ok(capture)
+    }
+
+    fn copy_rounds(&mut self) -> io::Result<()> {
+        let mut round = self.tracker.owed.clone();
+        let mut before = u64::MAX;
+        for left in (0..MAX_ROUNDS).rev() {
+            self.copy(&round)?;
+            let count = round.count();
+            if left == 0 || count <= FEW_PAGES || count >= before {
+                break;
+            }
+            before = count;
+            // Only the first scan has many pages of the file to leave out.
+            round = self.tracker.take_written(false).unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    /// Copies the rest. The guest must be paused and its devices saved, since saving writes to it.
+    pub(crate) fn finish(&mut self) -> io::Result<()> {
+        let written = if self.mode == CaptureMode::Full { None } else { self.tracker.take_written(false) };
+        let rest = match (written, self.mode) {
+            (Some(written), CaptureMode::Live) => written,
+            (Some(_), _) => self.tracker.owed.clone(),
+            (None, mode) => {
+                self.mode = if mode == CaptureMode::Live { CaptureMode::Diff } else { mode };
+                self.tracker.mapping.anonymous()?
+            }
+        };
+        self.copy(&rest)
+    }
+
+    fn copy(&mut self, pages: &PageSet) -> io::Result<()> {
+        self.tracker.mapping.copy(pages, &mut self.image)?;
+        self.pages.add(pages);
+        Ok(())
+    }
+
+    /// The captured runs of pages, with their offsets, in ascending order.
+    pub fn runs(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.pages.ranges().iter().map(|run| (run.start, &self.image[to_usize(run.start)..to_usize(run.end)]))
+    }
+
+    /// Records that this capture is durable, so that the next holds only later changes.
+    pub fn keep(mut self) {
+        self.tracker.owed = PageSet::default();
+    }
+}
+
+#[allow(clippy::cast_possible_truncation)] // forkd runs on x86-64 only.
+const fn to_usize(value: u64) -> usize {
+    value as usize
+}

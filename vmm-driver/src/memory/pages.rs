@@ -1,0 +1,61 @@
+//! Sets of guest pages.
+
+use std::ops::Range;
+
+use super::PAGE_SIZE;
+
+/// Page-aligned ranges of guest memory, as offsets into its flat image: sorted, and not touching.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct PageSet(Vec<Range<u64>>);
+
+impl PageSet {
+    /// Adds a range that starts no earlier than any added before.
+    pub(crate) fn push(&mut self, range: Range<u64>) {
+        match self.0.last_mut() {
+            Some(last) if range.start <= last.end => last.end = last.end.max(range.end),
+            _ => self.0.push(range),
+        }
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        let mut ranges = std::mem::take(&mut self.0);
+        ranges.extend_from_slice(&other.0);
+        ranges.sort_by_key(|range| range.start);
+        ranges.into_iter().for_each(|range| self.push(range));
+    }
+
+    pub(crate) fn ranges(&self) -> &[Range<u64>] {
+        &self.0
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.0.iter().map(|range| (range.end - range.start) / PAGE_SIZE).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn set(pages: &BTreeSet<u64>) -> PageSet {
+        let mut set = PageSet::default();
+        pages.iter().for_each(|page| set.push(page * PAGE_SIZE..(page + 1) * PAGE_SIZE));
+        set
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #[test]
+        fn adding_is_union(a in prop::collection::btree_set(0..64u64, 0..48), b in prop::collection::btree_set(0..64u64, 0..48)) {
+            let mut sum = set(&a);
+            sum.add(&set(&b));
+            prop_assert_eq!(sum.count(), (&a | &b).len() as u64);
+            prop_assert_eq!(sum, set(&(&a | &b)));
+        }
+    }
+}
