@@ -1,0 +1,6 @@
+#[path = "../build-support/static_program.rs"]
+mod static_program;
+
+fn main() {
+    static_program::build("forkd-run", &["run"]);
+}

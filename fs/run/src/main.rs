@@ -1,0 +1,218 @@
+//! `run`: runs a command in a sandbox as if it were local.
+//!
+//! It is an ordinary client of the directory that it is found in, and needs nothing else. The job,
+//! and a snapshot's fresh child, are held through `.clone` files, so they end however this does.
+
+mod arguments;
+mod terminal;
+
+use std::ffi::{CStr, OsStr};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigHandler, SigSet, Signal, raise, signal};
+
+use terminal::Streams;
+
+const FAILED: i32 = 125;
+/// The signals that end a program which does not handle them, and that a caller sends to stop one.
+const ENDING: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
+const OTHERS: [Signal; 4] = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGURG, Signal::SIGWINCH];
+/// A second ending signal within this time gives up on the job, in case its guest has hung.
+const INSISTENCE: Duration = Duration::from_secs(1);
+
+/// The last ending signal that was passed on.
+static FORWARDED: AtomicI32 = AtomicI32::new(0);
+
+fn main() {
+    match run() {
+        // A shell stops a loop only if the command died of the signal itself.
+        Ok(status) if status > 128 && status - 128 == FORWARDED.load(Ordering::Relaxed) => {
+            die_of(status - 128)
+        }
+        Ok(status) => exit(status),
+        Err(message) => fail(&message),
+    }
+}
+
+fn exit(status: i32) -> ! {
+    terminal::restore();
+    std::process::exit(status)
+}
+
+fn fail(message: &str) -> ! {
+    terminal::restore();
+    let _ = writeln!(io::stderr(), "run: {message}");
+    exit(FAILED)
+}
+
+fn die_of(number: i32) -> ! {
+    terminal::restore();
+    if let Some(fatal) = Signal::try_from(number).ok().filter(|fatal| *fatal != Signal::SIGQUIT) {
+        // SAFETY: the default action runs no code of ours.
+        let _ = unsafe { signal(fatal, SigHandler::SigDfl) };
+        let _ = SigSet::from(fatal).thread_unblock().and_then(|()| raise(fatal));
+    }
+    exit(128 + number)
+}
+
+fn run() -> Result<i32, String> {
+    let Some(request) = arguments::parse(std::env::args_os().skip(1).map(OsStringExt::into_vec))? else {
+        let _ = io::stdout().write_all(arguments::USAGE.as_bytes());
+        return Ok(0);
+    };
+    let streams =
+        if request.file == "eval" { Streams::of_caller().without_terminal() } else { Streams::of_caller() };
+    let wants_input = !streams.in_background && !is_null(io::stdin().as_fd());
+
+    // From here on paths are relative, so the sandbox may be moved meanwhile.
+    let home = own_dir().map_err(|error| format!("cannot tell which sandbox this is: {error}"))?;
+    std::env::set_current_dir(&home).map_err(|error| format!("{}: {error}", home.display()))?;
+    let mut _child = None;
+    if !Path::new("jobs").exists() {
+        let (lease, child) = lease("children")?;
+        std::env::set_current_dir(child).map_err(explain)?;
+        _child = Some(lease);
+    }
+    let (_job, job) = lease("jobs")?;
+    let reader = |name: &str| File::open(job.join(name)).map_err(explain);
+    let writer = |name: &str| File::options().write(true).open(job.join(name)).map_err(explain);
+
+    let mut settings = String::from("stream\n");
+    if let Some(command) = streams.command() {
+        settings += &command;
+        settings.extend(
+            std::env::var_os("TERM")
+                .map(|kind| arguments::line("env", &[b"TERM=", kind.as_bytes()].concat())),
+        );
+    }
+    let mut ctl = writer("ctl")?;
+    ctl.write_all((settings + &request.settings).as_bytes()).map_err(explain)?;
+    let (stdout, stderr, mut status) = (reader("stdout")?, reader("stderr")?, reader("exit")?);
+    let stdin = wants_input.then(|| writer("stdin")).transpose()?;
+    writer(request.file)?.write_all(&request.program).map_err(explain)?;
+
+    let signals: SigSet = ENDING.into_iter().chain(OTHERS).filter(|which| !is_ignored(*which)).collect();
+    signals.thread_block().map_err(|error| error.to_string())?;
+    if streams.interactive {
+        terminal::make_raw();
+    }
+    thread::spawn(move || forward(&signals, ctl, streams));
+    if let Some(stdin) = stdin {
+        // A job may stop reading whenever it likes.
+        thread::spawn(move || copy(io::stdin().as_fd(), stdin.as_fd()));
+    }
+    let errors = thread::spawn(move || deliver(&stderr, io::stderr().as_fd()));
+    deliver(&stdout, io::stdout().as_fd());
+    let _ = errors.join();
+
+    let mut text = String::new();
+    status.read_to_string(&mut text).map_err(explain)?;
+    text.trim().parse().map_err(|_| format!("the job's status is {text:?}"))
+}
+
+fn own_dir() -> io::Result<PathBuf> {
+    // A container may have no /proc.
+    let program = std::env::current_exe().or_else(|_| {
+        // SAFETY: Linux gives every program an AT_EXECFN, which points at a string that never moves.
+        let path = unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const libc::c_char) };
+        fs::canonicalize(OsStr::from_bytes(path.to_bytes()))
+    })?;
+    let dir = program.parent().filter(|dir| dir.join("children").is_dir());
+    dir.map(Path::to_owned)
+        .ok_or_else(|| io::Error::other(format!("{program:?} is in no sandbox or snapshot")))
+}
+
+/// Makes an entry in `dir` that lasts while the file is open.
+fn lease(dir: &str) -> Result<(File, PathBuf), String> {
+    let mut file = File::open(Path::new(dir).join(".clone")).map_err(explain)?;
+    let mut name = String::new();
+    file.read_to_string(&mut name).map_err(explain)?;
+    Ok((file, Path::new(dir).join(name.trim())))
+}
+
+/// What the current directory's `error` file says of a failure.
+fn explain(error: io::Error) -> String {
+    let log = fs::read_to_string("error").unwrap_or_default();
+    log.lines().last().map_or_else(|| error.to_string(), str::to_owned)
+}
+
+fn is_null(fd: BorrowedFd<'_>) -> bool {
+    let facts = fd.try_clone_to_owned().and_then(|fd| File::from(fd).metadata());
+    facts.map_or(true, |facts| {
+        facts.mode() & libc::S_IFMT == libc::S_IFCHR && facts.rdev() == libc::makedev(1, 3)
+    })
+}
+
+/// What the caller ignores, as `nohup` does HUP, is not passed on.
+fn is_ignored(which: Signal) -> bool {
+    let mut action = std::mem::MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: this only reads the current action, into memory for which all zeros are valid too.
+    unsafe {
+        libc::sigaction(which as i32, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
+fn forward(signals: &SigSet, mut ctl: File, streams: Streams) {
+    let mut last: Option<Instant> = None;
+    while let Ok(caught) = signals.wait() {
+        let mut command = format!("kill {caught}");
+        if caught == Signal::SIGWINCH {
+            command = streams.size().map_or(command, |size| format!("resize {size}"));
+        } else if ENDING.contains(&caught) {
+            let insists = last.replace(Instant::now()).is_some_and(|at| at.elapsed() < INSISTENCE);
+            if insists || fs::read_to_string("state").map_or(true, |state| state != "running\n") {
+                die_of(caught as i32);
+            }
+            FORWARDED.store(caught as i32, Ordering::Relaxed);
+        }
+        // The job may have just ended.
+        let _ = ctl.write_all(command.as_bytes());
+    }
+}
+
+fn deliver(from: &File, to: BorrowedFd<'_>) {
+    match copy(from.as_fd(), to) {
+        Ok(()) => {}
+        Err(nix::Error::EPIPE) => die_of(libc::SIGPIPE),
+        Err(error) => fail(&format!("cannot pass on the job's output: {}", error.desc())),
+    }
+}
+
+fn copy(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> nix::Result<()> {
+    let mut buffer = vec![0; 128 << 10];
+    loop {
+        let count = patiently(from, PollFlags::POLLIN, || nix::unistd::read(from, &mut buffer))?;
+        if count == 0 {
+            return Ok(());
+        }
+        let mut rest = &buffer[..count];
+        while !rest.is_empty() {
+            rest = &rest[patiently(to, PollFlags::POLLOUT, || nix::unistd::write(to, rest))?..];
+        }
+    }
+}
+
+/// Retries after Ctrl-Z, and on a descriptor that the caller left non-blocking.
+fn patiently(
+    fd: BorrowedFd<'_>,
+    event: PollFlags,
+    mut call: impl FnMut() -> nix::Result<usize>,
+) -> nix::Result<usize> {
+    loop {
+        match call() {
+            Err(nix::Error::EINTR) => {}
+            Err(nix::Error::EAGAIN) => drop(poll(&mut [PollFd::new(fd, event)], PollTimeout::NONE)),
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Runs each request as a future, so that one that waits holds no thread and can be interrupted.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use fuser::{Errno, Request, RequestId};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+use crate::error::Result;
+
+/// Signals that programs take in passing. The kernel restarts no FUSE call, even for a handler that
+/// asks for it, so a shell would fail a `read` merely because one of its background jobs ended.
+const PASSING_SIGNALS: [i32; 5] =
+    [libc::SIGCHLD, libc::SIGWINCH, libc::SIGURG, libc::SIGPROF, libc::SIGVTALRM];
+/// The kernel sends one interrupt a request, so a graver signal after a passing one must be looked for.
+const RECHECK: Duration = Duration::from_millis(50);
+
+/// How a call takes a signal.
+#[derive(Clone, Copy)]
+pub(super) enum Patience {
+    /// It is a wait, like a read from a pipe, and stops at once.
+    None,
+    /// Callers do not expect `EINTR` from it, so it stops only if it is still not done a little later.
+    Some,
+}
+
+pub(super) struct Calls {
+    executor: Handle,
+    waiting: Arc<Mutex<HashMap<RequestId, oneshot::Sender<()>>>>,
+}
+
+impl Calls {
+    pub(super) fn new() -> Self {
+        Self { executor: Handle::current(), waiting: Arc::default() }
+    }
+
+    /// Runs `work` where it may start tasks.
+    pub(super) fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _context = self.executor.enter();
+        work()
+    }
+
+    /// Most calls finish at the first poll, on this thread, and so in the order they were made.
+    pub(super) fn serve<T: Send>(
+        &self,
+        request: &Request,
+        patience: Patience,
+        call: impl Future<Output = Result<T>> + Send + 'static,
+        reply: impl FnOnce(Result<T, Errno>) + Send + 'static,
+    ) {
+        let _context = self.executor.enter();
+        let errno = |result: Result<T>| result.map_err(|error| Errno::from_i32(error.errno as i32));
+        let mut call = Box::pin(call);
+        if let Poll::Ready(result) = call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            drop(call);
+            return reply(errno(result));
+        }
+        let (id, caller, waiting) = (request.request_id(), request.pid(), self.waiting.clone());
+        let (interrupt, interrupted) = oneshot::channel();
+        waiting.lock().insert(id, interrupt);
+        tokio::spawn(async move {
+            let give_up = async {
+                let _ = interrupted.await;
+                if let Patience::Some = patience {
+                    sleep(Duration::from_secs(1)).await;
+                }
+                while has_only_passing_signals(caller) {
+                    sleep(RECHECK).await;
+                }
+            };
+            let result = tokio::select! {
+                biased;
+                result = call => errno(result),
+                () = give_up => Err(Errno::EINTR),
+            };
+            waiting.lock().remove(&id);
+            reply(result);
+        });
+    }
+
+    pub(super) fn interrupt(&self, id: RequestId) {
+        self.waiting.lock().remove(&id);
+    }
+}
+
+/// Whether `future` is done without waiting.
+pub(super) fn is_ready(future: impl Future<Output = ()>) -> bool {
+    std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())).is_ready()
+}
+
+fn has_only_passing_signals(thread: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
+    let mask = |field: &str| {
+        let value = status.lines().find_map(|line| line.strip_prefix(field));
+        value.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0)
+    };
+    let pending = (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:");
+    let passing = PASSING_SIGNALS.iter().fold(0, |mask, signal| mask | 1 << (signal - 1));
+    pending != 0 && pending & !passing == 0
+}

@@ -1,0 +1,157 @@
+//! Translates between FUSE and the tree.
+
+mod calls;
+mod requests;
+mod tables;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::{FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, ReplyEntry, Request};
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+
+use calls::{Calls, Patience};
+use tables::{Handles, Inodes};
+
+use crate::error::Result;
+use crate::runtime::Runtime;
+use crate::tree::{Attributes, Caching, Found, Listed, Node, OpenFile, Tree};
+
+/// The kernel keeps no attributes. It may keep a lasting name: when what that stands for is gone,
+/// `ESTALE` sends it back for another lookup.
+const NEVER: Duration = Duration::ZERO;
+const LASTING: Duration = Duration::from_secs(3600);
+
+pub(crate) struct TreeFs {
+    calls: Calls,
+    state: Arc<State>,
+}
+
+struct State {
+    tree: Arc<Tree>,
+    inodes: Mutex<Inodes>,
+    files: Mutex<Handles<Opened>>,
+    /// Each open directory's entries, as of the last read from its start.
+    dirs: Mutex<Handles<Arc<Vec<Listed>>>>,
+}
+
+struct Opened {
+    file: Arc<dyn OpenFile>,
+    /// The task that will wake whoever polls the file.
+    poller: Option<AbortHandle>,
+}
+
+impl TreeFs {
+    pub(crate) fn new(runtime: Arc<Runtime>) -> Self {
+        let tree = Arc::new(Tree::new(runtime));
+        let state = State { tree, inodes: Mutex::default(), files: Mutex::default(), dirs: Mutex::default() };
+        Self { calls: Calls::new(), state: Arc::new(state) }
+    }
+
+    /// Serves a call on one node.
+    fn on<T: Send, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        call: impl FnOnce(Arc<State>, Node) -> F,
+        reply: impl FnOnce(Result<T, fuser::Errno>) + Send + 'static,
+    ) {
+        let call = self.state.node(inode).map(|node| call(self.state.clone(), node));
+        self.calls.serve(request, Patience::Some, async { call?.await }, reply);
+    }
+
+    /// Serves a call on an open file.
+    fn on_file<T: Send, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        request: &Request,
+        handle: FileHandle,
+        call: impl FnOnce(Arc<dyn OpenFile>) -> F,
+        reply: impl FnOnce(Result<T, fuser::Errno>) + Send + 'static,
+    ) {
+        let file = self.state.files.lock().get(handle).map(|opened| opened.file.clone());
+        let of_guest = file.as_ref().is_ok_and(|file| file.caching() == Caching::Guest);
+        let call = file.map(call);
+        self.calls.serve(
+            request,
+            if of_guest { Patience::Some } else { Patience::None },
+            async { call?.await },
+            reply,
+        );
+    }
+
+    /// Serves a call that answers with a name in the directory `parent`.
+    fn on_entry<F: Future<Output = Result<Found>> + Send + 'static>(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        call: impl FnOnce(Arc<Tree>, Node) -> F,
+        reply: ReplyEntry,
+    ) {
+        let state = self.state.clone();
+        self.on(
+            request,
+            parent,
+            |state, dir| call(state.tree.clone(), dir),
+            move |found| match found {
+                Ok(found) => {
+                    let lifetime = if found.lasting { LASTING } else { NEVER };
+                    reply.entry_with_ttls(&NEVER, &lifetime, &state.remember(&found), Generation(0));
+                }
+                Err(errno) => reply.error(errno),
+            },
+        );
+    }
+}
+
+impl State {
+    fn node(&self, inode: INodeNo) -> Result<Node> {
+        self.inodes.lock().get(inode)
+    }
+
+    /// The attributes for an entry, whose `ino` the kernel takes as its handle on the node. `stat`
+    /// asks again, and gets the stable number.
+    fn remember(&self, found: &Found) -> FileAttr {
+        FileAttr { ino: self.inodes.lock().remember(found.node), ..file_attr(&found.attributes) }
+    }
+
+    fn add_file(&self, file: Arc<dyn OpenFile>) -> (FileHandle, FopenFlags) {
+        let flags = match file.caching() {
+            Caching::Never => FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_NOFLUSH,
+            Caching::Always => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH,
+            Caching::Guest => FopenFlags::FOPEN_DIRECT_IO,
+        };
+        (self.files.lock().add(Opened { file, poller: None }), flags)
+    }
+}
+
+fn file_type(mode: u32) -> FileType {
+    match mode & libc::S_IFMT {
+        libc::S_IFDIR => FileType::Directory,
+        libc::S_IFLNK => FileType::Symlink,
+        libc::S_IFIFO => FileType::NamedPipe,
+        libc::S_IFSOCK => FileType::Socket,
+        libc::S_IFCHR => FileType::CharDevice,
+        libc::S_IFBLK => FileType::BlockDevice,
+        _ => FileType::RegularFile,
+    }
+}
+
+fn file_attr(of: &Attributes) -> FileAttr {
+    let plain = crate::mounts::attributes(
+        INodeNo(of.number),
+        file_type(of.mode),
+        (of.mode & 0o7777) as u16,
+        of.size,
+        of.modified,
+    );
+    FileAttr {
+        blocks: of.blocks,
+        nlink: of.links,
+        uid: of.uid,
+        gid: of.gid,
+        atime: of.accessed,
+        ctime: of.changed,
+        ..plain
+    }
+}

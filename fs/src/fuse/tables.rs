@@ -1,0 +1,90 @@
+//! The numbers by which the kernel refers to nodes and open files.
+
+use std::collections::HashMap;
+
+use fuser::{FileHandle, INodeNo};
+
+use crate::error::{Error, Result, error};
+use crate::tree::Node;
+
+pub(super) struct Inodes {
+    /// Each with the number of lookups that the kernel has yet to forget.
+    nodes: HashMap<INodeNo, (Node, u64)>,
+    numbers: HashMap<Node, INodeNo>,
+    last: u64,
+}
+
+impl Default for Inodes {
+    fn default() -> Self {
+        Self {
+            nodes: [(INodeNo::ROOT, (Node::Root, u64::MAX))].into(),
+            numbers: HashMap::new(),
+            last: INodeNo::ROOT.0,
+        }
+    }
+}
+
+impl Inodes {
+    pub(super) fn get(&self, inode: INodeNo) -> Result<Node> {
+        self.nodes.get(&inode).map(|(node, _)| *node).ok_or_else(Error::gone)
+    }
+
+    /// Counts one lookup of `node`.
+    pub(super) fn remember(&mut self, node: Node) -> INodeNo {
+        let inode = self.numbers.get(&node).copied().unwrap_or_else(|| {
+            self.last += 1;
+            INodeNo(self.last)
+        });
+        if !node.writes_wait() {
+            self.numbers.insert(node, inode);
+        }
+        self.nodes.entry(inode).or_insert((node, 0)).1 += 1;
+        inode
+    }
+
+    /// Makes the next lookup of `node` give a new inode. The kernel treats a removed directory's as
+    /// dead, even if the directory is still there.
+    pub(super) fn retire(&mut self, node: Node) {
+        self.numbers.remove(&node);
+    }
+
+    /// Gives the node if the kernel now has no inode for it.
+    pub(super) fn forget(&mut self, inode: INodeNo, lookups: u64) -> Option<Node> {
+        let (node, left) = self.nodes.get_mut(&inode)?;
+        *left = left.saturating_sub(lookups);
+        let (node, 0) = (*node, *left) else { return None };
+        self.nodes.remove(&inode);
+        if self.numbers.get(&node).is_some_and(|current| *current != inode) {
+            return None;
+        }
+        self.numbers.remove(&node);
+        Some(node)
+    }
+}
+
+pub(super) struct Handles<T> {
+    open: HashMap<FileHandle, T>,
+    last: u64,
+}
+
+impl<T> Default for Handles<T> {
+    fn default() -> Self {
+        Self { open: HashMap::new(), last: 0 }
+    }
+}
+
+impl<T> Handles<T> {
+    pub(super) fn add(&mut self, value: T) -> FileHandle {
+        self.last += 1;
+        self.open.insert(FileHandle(self.last), value);
+        FileHandle(self.last)
+    }
+
+    pub(super) fn get(&mut self, handle: FileHandle) -> Result<&mut T> {
+        self.open.get_mut(&handle).ok_or_else(|| error!(EBADF, "that file is not open"))
+    }
+
+    pub(super) fn remove(&mut self, handle: FileHandle) -> Option<T> {
+        self.open.remove(&handle)
+    }
+}

@@ -1,0 +1,110 @@
+//! Messages between the daemon and the keeper: lines of JSON that can carry descriptors.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use forkd_store::Digest;
+use forkd_vmm::process::Launch;
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+
+const MAX_DESCRIPTORS: usize = 8;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Request {
+    /// Carries the launch's descriptors. Answered by `Launched`, and later by `Ended`.
+    Launch(Launch),
+    /// Asks for the flat view of a layer's chain. Answered by `Serving`.
+    View(Digest),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Reply {
+    /// Carries the process's pidfd, `mem`, `pagemap` and any userfaultfd.
+    Launched {
+        pid: u32,
+    },
+    Ended {
+        how: String,
+    },
+    Serving,
+    Failed {
+        message: String,
+    },
+}
+
+pub(super) struct Connection {
+    stream: UnixStream,
+    unread: Vec<u8>,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Connection {
+    pub(super) fn new(stream: UnixStream) -> Self {
+        Self { stream, unread: Vec::new(), descriptors: Vec::new() }
+    }
+
+    pub(super) async fn send(
+        &mut self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        let raw: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+        let socket = self.stream.as_raw_fd();
+        let attempt = || {
+            let rights = [ControlMessage::ScmRights(&raw)];
+            Ok(sendmsg::<()>(socket, &[IoSlice::new(&line)], &rights, MsgFlags::MSG_NOSIGNAL, None)?)
+        };
+        let sent = self.stream.async_io(Interest::WRITABLE, attempt).await?;
+        self.stream.write_all(&line[sent..]).await
+    }
+
+    /// The next message, and the descriptors that have arrived. Cancel-safe.
+    pub(super) async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<OwnedFd>)> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
+                let message = serde_json::from_slice(&self.unread[..end])?;
+                self.unread = self.unread.split_off(end + 1);
+                return Ok((message, std::mem::take(&mut self.descriptors)));
+            }
+            let Self { stream, unread, descriptors } = self;
+            if stream.async_io(Interest::READABLE, || read(stream.as_raw_fd(), unread, descriptors)).await?
+                == 0
+            {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+    }
+
+    /// Waits for the other end to close.
+    pub(super) async fn closed(&mut self) {
+        while self.receive::<serde_json::Value>().await.is_ok() {}
+    }
+
+    /// Closes this end, and waits until the other has too.
+    pub(super) async fn close(mut self) {
+        let _ = self.stream.shutdown().await;
+        self.closed().await;
+    }
+}
+
+fn read(socket: RawFd, bytes: &mut Vec<u8>, descriptors: &mut Vec<OwnedFd>) -> io::Result<usize> {
+    let mut buffer = [0; 4096];
+    let mut space = nix::cmsg_space!([RawFd; MAX_DESCRIPTORS]);
+    let mut parts = [IoSliceMut::new(&mut buffer)];
+    let message = recvmsg::<()>(socket, &mut parts, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    for control in message.cmsgs()? {
+        if let ControlMessageOwned::ScmRights(received) = control {
+            // SAFETY: the kernel has just made these descriptors for this process.
+            descriptors.extend(received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    let count = message.bytes;
+    bytes.extend_from_slice(&buffer[..count]);
+    Ok(count)
+}

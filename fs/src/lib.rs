@@ -1,0 +1,21 @@
+//! The forkd daemon.
+//!
+//! - `runtime` owns snapshots, sandboxes and jobs, and knows no paths.
+//! - `tree` gives them names and files, and knows no FUSE.
+//! - `fuse` translates, and holds no sandbox logic.
+//! - [`keeper`] is the second process: it starts VMMs and serves their memory.
+
+mod command;
+pub mod daemon;
+mod error;
+mod fuse;
+pub mod keeper;
+pub mod mounts;
+mod runtime;
+mod settings;
+mod tree;
+pub mod units;
+
+pub use error::{Error, Result, one_line};
+pub use runtime::{Limits, Status, Stored, blob_role};
+pub use settings::line as ctl_line;

@@ -1,0 +1,96 @@
+//! Mounting and unmounting, for the tree and for the keeper's views.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+use fuser::{Config, FileAttr, FileType, Filesystem, INodeNo, KernelConfig, MountOption, Session};
+use nix::mount::{MntFlags, umount2};
+use nix::unistd::{getegid, geteuid};
+
+use crate::error::{Errno, Error, Result, error};
+
+/// Mounts `filesystem` for this user alone. Device nodes and setuid bits in it carry no power.
+pub(crate) fn mount<F: Filesystem>(
+    filesystem: F,
+    dir: &Path,
+    name: &str,
+    threads: usize,
+) -> Result<Session<F>> {
+    let mut config = Config::default();
+    config.mount_options = vec![MountOption::FSName(name.into()), MountOption::NoDev, MountOption::NoSuid];
+    config.n_threads = Some(threads);
+    Session::new(filesystem, dir, &config)
+        .map_err(|cause| error!(EIO, "cannot mount {dir:?}: {cause}; `forkd doctor` checks what FUSE needs"))
+}
+
+/// Unmounts `dir` at once, even if it is in use.
+pub fn detach(dir: &Path) -> Result<()> {
+    match umount2(dir, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW) {
+        Err(Errno::EPERM) => {
+            let mut helper = Command::new("fusermount3");
+            let output = helper.args(["-u", "-z", "--"]).arg(dir).stdin(Stdio::null()).output();
+            let output = output.map_err(|cause| Error::io("run fusermount3", cause))?;
+            let complaint = String::from_utf8_lossy(&output.stderr);
+            if output.status.success() { Ok(()) } else { Err(error!(EPERM, "{}", complaint.trim())) }
+        }
+        result => result.map_err(|cause| Error::io(format_args!("unmount {dir:?}"), cause)),
+    }
+}
+
+/// Whether `dir` is a forkd tree whose daemon has died.
+pub fn is_stale(dir: &Path) -> bool {
+    let dead = nix::sys::statfs::statfs(dir).is_err_and(|errno| errno == Errno::ENOTCONN);
+    let escaped = |path: &Path| {
+        let text = path.to_string_lossy().replace('\\', "\\134");
+        text.replace(' ', "\\040").replace('\t', "\\011").replace('\n', "\\012")
+    };
+    let absolute = std::path::absolute(dir).unwrap_or_default();
+    let real =
+        absolute.parent().and_then(|parent| Some(parent.canonicalize().ok()?.join(absolute.file_name()?)));
+    let entry = format!("forkd {} fuse", escaped(&real.unwrap_or(absolute)));
+    dead && std::fs::read("/proc/self/mounts")
+        .is_ok_and(|table| String::from_utf8_lossy(&table).lines().any(|line| line.starts_with(&entry)))
+}
+
+/// Removes a daemon's run directory, with the keeper's mount in it.
+pub(crate) fn clear_run_dir(dir: &Path) {
+    // Either may be gone already.
+    let _ = detach(&dir.join(crate::keeper::VIEWS));
+    let _ = std::fs::remove_dir_all(dir);
+}
+
+/// The kernel queues read-ahead and `close` behind a limit that is 12 by default.
+pub(crate) fn allow_many_background_requests(config: &mut KernelConfig) {
+    let _ = config.set_max_background(u16::MAX);
+    let _ = config.set_congestion_threshold(u16::MAX);
+}
+
+/// The user and group of this process.
+pub(crate) fn owner() -> (u32, u32) {
+    static OWNER: LazyLock<(u32, u32)> = LazyLock::new(|| (geteuid().as_raw(), getegid().as_raw()));
+    *OWNER
+}
+
+/// The attributes of a file that belongs to this user.
+pub(crate) fn attributes(ino: INodeNo, kind: FileType, perm: u16, size: u64, time: SystemTime) -> FileAttr {
+    let (uid, gid) = owner();
+    FileAttr {
+        ino,
+        size,
+        blocks: size.div_ceil(512),
+        atime: time,
+        mtime: time,
+        ctime: time,
+        crtime: time,
+        kind,
+        perm,
+        nlink: 1,
+        uid,
+        gid,
+        rdev: 0,
+        blksize: 128 << 10,
+        flags: 0,
+    }
+}

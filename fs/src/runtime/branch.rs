@@ -1,0 +1,142 @@
+//! Capturing a sandbox into a new layer.
+
+use std::sync::Arc;
+
+use forkd_store::{Chain, Name, Tag};
+use forkd_vmm::{Capture, CaptureMode};
+use tokio::task::spawn_blocking;
+
+use super::image::{Image, Reclaim, Seed};
+use super::snapshot::{Meta, Phase, Snapshot};
+use super::{Guest, Object, ROOT, Runtime, Sandbox, Stored};
+use crate::error::{Error, Result, error};
+
+impl Runtime {
+    pub(super) async fn branch(
+        self: &Arc<Self>,
+        source: &Arc<Sandbox>,
+        tag: Name,
+        mode: CaptureMode,
+        wait: bool,
+    ) -> Result<()> {
+        source.guest().await?;
+        self.find_snapshot(&tag);
+        let snapshot = Snapshot::new(tag.clone(), Phase::Capturing);
+        {
+            let mut family = self.family.lock();
+            family.check_vacant(ROOT, &tag)?;
+            family.add(ROOT, tag, Object::Snapshot(snapshot.clone()));
+        }
+        // A task of its own, so that the name never stays half made when the caller stops waiting.
+        let (runtime, source) = (self.clone(), source.clone());
+        let branch = async move {
+            let mut outcome =
+                runtime.capture(&source, mode, Some(snapshot.clone())).await.map(|seed| wait.then_some(seed));
+            if let Ok(Some(seed)) = outcome {
+                outcome = seed.image().await.map(|_| None);
+            }
+            // A caller that is told of the failure is left with nothing to clean up.
+            outcome.map(drop).inspect_err(|error| {
+                snapshot.phase.send_replace(Phase::Failed(error.clone()));
+                runtime.discard(snapshot.id);
+            })
+        };
+        tokio::spawn(branch).await?
+    }
+
+    /// Takes the moment, and returns while the layer is written and `snapshot`, if any, is tagged.
+    pub(super) async fn capture(
+        self: &Arc<Self>,
+        source: &Arc<Sandbox>,
+        mode: CaptureMode,
+        snapshot: Option<Arc<Snapshot>>,
+    ) -> Result<Seed> {
+        let guest = source.guest().await?;
+        let (runtime, source) = (self.clone(), source.clone());
+        let capture = async move {
+            let before = source.jobs.activity();
+            let capture = guest.vm.capture(mode).await?;
+            let running_jobs = before.running || before != source.jobs.activity();
+            let (promise, seed) = Seed::promised(running_jobs);
+            let meta = Meta {
+                settings: source.settings.lock().render(),
+                mode: Some(capture.mode),
+                pause_us: capture.pause.as_micros().try_into().ok(),
+                expires_unix_ms: None,
+            };
+            if let Some(snapshot) = &snapshot {
+                snapshot.phase.send_replace(Phase::Writing(seed.clone(), meta.clone()));
+            }
+            spawn_blocking(move || {
+                let mut image = runtime.seal(&guest, capture, running_jobs);
+                if let Some(snapshot) = snapshot {
+                    image = image.and_then(|image| runtime.publish(&snapshot, image, &meta));
+                    image.as_ref().err().inspect(|error| snapshot.errors.record("branch", error));
+                    snapshot.phase.send_replace(image.clone().map_or_else(Phase::Failed, |_| Phase::Stored));
+                }
+                promise.send_replace(Some(image));
+            });
+            Ok::<_, Error>(seed)
+        };
+        tokio::spawn(capture).await?
+    }
+
+    /// Writes a capture as a durable layer.
+    fn seal(&self, guest: &Guest, capture: Capture, running_jobs: bool) -> Result<Arc<Image>> {
+        let mapped = &guest.image.chain;
+        let last = guest.last_capture.lock().as_ref().map(|(chain, _)| chain.clone());
+        let full = capture.mode == CaptureMode::Full;
+        let parent = if full { mapped } else { last.as_ref().unwrap_or(mapped) };
+        let write = || {
+            parent.check()?;
+            let mut layer = self.store.begin_layer((!full).then_some(parent), mapped.memory_bytes())?;
+            let mut next = 0;
+            for (offset, pages) in capture.runs().chain([(mapped.memory_bytes(), &[][..])]) {
+                if full {
+                    copy_range(mapped, next..offset, |offset, pages| layer.put(offset, pages))?;
+                }
+                if !pages.is_empty() {
+                    layer.put(offset, pages)?;
+                }
+                next = offset + pages.len() as u64;
+            }
+            let stored = Stored { running_jobs, ..guest.image.stored.clone() };
+            layer.commit(&capture.device_state, mapped.blobs().to_vec(), stored.to_value())
+        };
+        let chain = write().map_err(|cause| match cause.is_damage() && !full && last.is_some() {
+            true => error!(EIO, "{cause}; `branch TAG full` does not need the sandbox's earlier branches"),
+            false => cause.into(),
+        })?;
+        *guest.last_capture.lock() = Some((chain.clone(), Reclaim(self.garbage.clone())));
+        capture.keep();
+        self.image_of(chain)
+    }
+
+    fn publish(&self, snapshot: &Snapshot, image: Arc<Image>, meta: &Meta) -> Result<Arc<Image>> {
+        let created_unix_ms = snapshot.seen.lock().created_unix_ms;
+        let tag = Tag { layer: image.chain.id(), created_unix_ms, meta: meta.to_value() };
+        self.store.create_tag(&snapshot.name(), &tag)?;
+        snapshot.note(&tag);
+        *snapshot.image.lock() = Some(image.clone());
+        Ok(image)
+    }
+}
+
+/// Feeds `put` what `chain` holds in `range`, less the larger holes.
+fn copy_range(
+    chain: &Chain,
+    range: std::ops::Range<u64>,
+    mut put: impl FnMut(u64, &[u8]) -> Result<(), forkd_store::Error>,
+) -> Result<(), forkd_store::Error> {
+    const STEP: usize = 256 << 10;
+    let mut buffer = Vec::new();
+    for offset in range.clone().step_by(STEP) {
+        let len = usize::try_from(range.end - offset).map_or(STEP, |left| left.min(STEP));
+        if !chain.is_hole(offset, len as u64) {
+            buffer.resize(len, 0);
+            chain.read_at(offset, &mut buffer)?;
+            put(offset, &buffer)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! What each `ctl` verb does to each kind of object.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::snapshot::Snapshot;
+use super::{Job, Object, Runtime, Sandbox, unix_ms};
+use crate::command::{self, Command};
+use crate::error::{ErrorLog, Result, error};
+use crate::settings::Settings;
+
+/// The owner of a `ctl` file.
+#[derive(Clone)]
+pub(crate) enum Target {
+    Object(Object),
+    Job(Arc<Sandbox>, Arc<Job>),
+}
+
+impl Target {
+    pub(crate) fn errors(&self) -> &ErrorLog {
+        match self {
+            Self::Object(object) => object.errors(),
+            Self::Job(sandbox, _) => &sandbox.errors,
+        }
+    }
+}
+
+impl Runtime {
+    /// Runs one command. Dropping the future leaves it either not begun or carried through.
+    pub(crate) async fn execute(self: &Arc<Self>, target: &Target, command: Command) -> Result<()> {
+        match (target, command) {
+            (Target::Object(parent), Command::Fork { count, prefix }) => {
+                self.check_count(&self.family.lock(), count)?;
+                let names = (1..=count).map(|nth| command::name(&format!("{prefix}{nth}")));
+                self.fork(parent, names.collect::<Result<_>>()?).await.map(drop)
+            }
+            (Target::Object(Object::Snapshot(snapshot)), command) => {
+                self.on_snapshot(snapshot, command).await
+            }
+            (Target::Object(Object::Sandbox(sandbox)), command) => self.on_sandbox(sandbox, command).await,
+            (Target::Job(sandbox, job), command) => on_job(sandbox, job, command),
+        }
+    }
+
+    async fn on_snapshot(self: &Arc<Self>, snapshot: &Arc<Snapshot>, command: Command) -> Result<()> {
+        match command {
+            Command::Wait => snapshot.written().await.and_then(|()| self.check_stored(snapshot)),
+            Command::Compact => self.compact(snapshot).await,
+            Command::Expire(after) => {
+                let due = after.map(|after| unix_ms(SystemTime::now() + after));
+                self.edit_tag(snapshot, move |_, meta| {
+                    meta.expires_unix_ms = due;
+                    Ok(())
+                })
+                .await
+            }
+            Command::Set(setting) => {
+                self.edit_tag(snapshot, |_, meta| {
+                    let mut settings = Settings::parse(&meta.settings)?;
+                    settings.apply(setting).map(|()| meta.settings = settings.render())
+                })
+                .await
+            }
+            _ => Err(error!(
+                EINVAL,
+                "a snapshot takes fork, wait, compact, expire, timeout, cd, env, unenv and user"
+            )),
+        }
+    }
+
+    async fn on_sandbox(self: &Arc<Self>, sandbox: &Arc<Sandbox>, command: Command) -> Result<()> {
+        self.family.lock().get(sandbox.id)?;
+        match command {
+            Command::Branch { tag, mode, wait } => self.branch(sandbox, tag, mode, wait).await,
+            Command::Restore(tag) => {
+                let snapshot = self.find_snapshot(&tag).ok_or_else(|| self.no_such_tag(tag.as_str()))?;
+                let (seed, _) = self.seed_of(&snapshot).await?;
+                sandbox.restore(self, seed, snapshot.label.clone()).await
+            }
+            Command::Wait => sandbox.wait().await,
+            Command::Pause => sandbox.set_paused(true).await,
+            Command::Resume => sandbox.set_paused(false).await,
+            Command::Kill(signal) => {
+                sandbox.jobs_known().await;
+                sandbox.jobs.signal(None, signal)
+            }
+            Command::Expose { port, address } => sandbox.ports.expose(sandbox, port, address),
+            Command::Unexpose(port) => sandbox.ports.unexpose(port),
+            Command::Set(setting) => sandbox.settings.lock().apply(setting),
+            Command::Compact | Command::Expire(_) => Err(error!(EINVAL, "that verb is for a snapshot's ctl")),
+            _ => Err(error!(EINVAL, "that verb is for a job's ctl")),
+        }
+    }
+
+    /// What reading `ctl` gives.
+    pub(crate) fn settings_of(&self, target: &Target) -> Result<String> {
+        match target {
+            Target::Object(Object::Snapshot(snapshot)) => self.snapshot_settings(snapshot),
+            Target::Object(Object::Sandbox(sandbox)) => {
+                let mut text = sandbox.settings.lock().render();
+                for (port, address) in sandbox.ports.list() {
+                    let _ = writeln!(text, "expose {port} {address}");
+                }
+                Ok(text)
+            }
+            Target::Job(sandbox, job) => Ok(job.settings(&sandbox.settings.lock())?.render()),
+        }
+    }
+}
+
+fn on_job(sandbox: &Sandbox, job: &Arc<Job>, command: Command) -> Result<()> {
+    match command {
+        Command::Kill(signal) => sandbox.jobs.signal(Some(job), signal),
+        Command::Set(setting) => job.set(setting, &sandbox.settings.lock()),
+        Command::Stream => job.set_streaming(),
+        Command::Terminal(terminal) => job.set_terminal(terminal),
+        Command::Resize(size) => job.resize(size),
+        _ => Err(error!(
+            EINVAL,
+            "a job takes kill, timeout, cd, env, unenv, user, stream, terminal and resize"
+        )),
+    }
+}

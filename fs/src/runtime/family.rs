@@ -1,0 +1,179 @@
+//! Who is whose child, and by what name. One lock covers it all, so each change is atomic.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use forkd_store::Name;
+
+use super::snapshot::Snapshot;
+use super::{Id, Sandbox};
+use crate::error::{Error, ErrorLog, Result, error};
+
+/// The parent of every snapshot.
+pub(crate) const ROOT: Id = 0;
+
+#[derive(Clone)]
+pub(crate) enum Object {
+    Snapshot(Arc<Snapshot>),
+    Sandbox(Arc<Sandbox>),
+}
+
+impl Object {
+    pub(crate) fn id(&self) -> Id {
+        match self {
+            Self::Snapshot(snapshot) => snapshot.id,
+            Self::Sandbox(sandbox) => sandbox.id,
+        }
+    }
+
+    pub(crate) fn errors(&self) -> &ErrorLog {
+        match self {
+            Self::Snapshot(snapshot) => &snapshot.errors,
+            Self::Sandbox(sandbox) => &sandbox.errors,
+        }
+    }
+
+    pub(crate) fn created(&self) -> SystemTime {
+        match self {
+            Self::Snapshot(snapshot) => snapshot.created(),
+            Self::Sandbox(sandbox) => sandbox.created,
+        }
+    }
+}
+
+struct Member {
+    object: Object,
+    parent: Id,
+    name: Name,
+}
+
+#[derive(Default)]
+pub(crate) struct Family {
+    members: HashMap<Id, Member>,
+    /// Has no empty entry.
+    children: HashMap<Id, BTreeMap<Name, Id>>,
+    closed: bool,
+}
+
+impl Family {
+    pub(crate) fn get(&self, id: Id) -> Result<Object> {
+        self.member(id).map(|member| member.object.clone())
+    }
+
+    pub(crate) fn sandbox(&self, id: Id) -> Result<Arc<Sandbox>> {
+        match self.get(id)? {
+            Object::Sandbox(sandbox) => Ok(sandbox),
+            Object::Snapshot(_) => Err(Error::gone()),
+        }
+    }
+
+    /// An object's parent and name.
+    pub(crate) fn place(&self, id: Id) -> Result<(Id, Name)> {
+        self.member(id).map(|member| (member.parent, member.name.clone()))
+    }
+
+    pub(crate) fn child(&self, parent: Id, name: &Name) -> Option<Id> {
+        self.children.get(&parent)?.get(name).copied()
+    }
+
+    pub(crate) fn children(&self, parent: Id) -> impl Iterator<Item = (&Name, Id)> {
+        self.children.get(&parent).into_iter().flatten().map(|(name, id)| (name, *id))
+    }
+
+    pub(crate) fn child_count(&self, parent: Id) -> usize {
+        self.children.get(&parent).map_or(0, BTreeMap::len)
+    }
+
+    pub(super) fn snapshot(&self, name: &Name) -> Option<Arc<Snapshot>> {
+        match self.get(self.child(ROOT, name)?) {
+            Ok(Object::Snapshot(snapshot)) => Some(snapshot),
+            _ => None,
+        }
+    }
+
+    pub(super) fn snapshots(&self) -> impl Iterator<Item = Arc<Snapshot>> {
+        self.children(ROOT).filter_map(|(name, _)| self.snapshot(name))
+    }
+
+    pub(super) fn sandbox_count(&self) -> usize {
+        self.members.len() - self.child_count(ROOT)
+    }
+
+    /// Fails unless `parent` could take a child called `name`.
+    pub(super) fn check_vacant(&self, parent: Id, name: &Name) -> Result<()> {
+        if self.closed {
+            return Err(error!(ESHUTDOWN, "the tree is being unmounted"));
+        }
+        if parent != ROOT {
+            self.member(parent)?;
+        }
+        match self.child(parent, name) {
+            Some(_) => Err(error!(EEXIST, "the name {name} is taken; choose another, or remove it first")),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails unless `id` is present and childless.
+    pub(super) fn check_leaf(&self, id: Id) -> Result<()> {
+        self.member(id)?;
+        match self.child_count(id) {
+            0 => Ok(()),
+            count => {
+                Err(error!(ENOTEMPTY, "it has {count} in children/; remove or move them, or use rm -rf"))
+            }
+        }
+    }
+
+    /// The name must be [vacant](Self::check_vacant).
+    pub(super) fn add(&mut self, parent: Id, name: Name, object: Object) {
+        self.children.entry(parent).or_default().insert(name.clone(), object.id());
+        self.members.insert(object.id(), Member { object, parent, name });
+    }
+
+    /// Removes an object with its descendants, and gives the sandboxes among them.
+    pub(super) fn remove(&mut self, id: Id) -> Vec<Arc<Sandbox>> {
+        let (mut pending, mut sandboxes) = (vec![id], Vec::new());
+        while let Some(id) = pending.pop() {
+            pending.extend(self.children(id).map(|(_, child)| child));
+            if let Some(Object::Sandbox(sandbox)) = self.unlink(id) {
+                sandboxes.push(sandbox);
+            }
+        }
+        sandboxes
+    }
+
+    /// Moves an object, with its descendants. It never replaces another.
+    pub(super) fn relocate(&mut self, id: Id, parent: Id, name: Name) -> Result<()> {
+        self.check_vacant(parent, &name)?;
+        let mut ancestry = std::iter::successors(Some(parent), |id| Some(self.members.get(id)?.parent));
+        if ancestry.any(|ancestor| ancestor == id) {
+            return Err(error!(EINVAL, "a sandbox cannot move under itself"));
+        }
+        let object = self.unlink(id).ok_or_else(Error::gone)?;
+        self.add(parent, name, object);
+        Ok(())
+    }
+
+    /// Removes every sandbox, and refuses new names from now on.
+    pub(super) fn close(&mut self) -> Vec<Arc<Sandbox>> {
+        self.closed = true;
+        let tops: Vec<Id> =
+            self.children(ROOT).flat_map(|(_, tag)| self.children(tag)).map(|(_, id)| id).collect();
+        tops.into_iter().flat_map(|id| self.remove(id)).collect()
+    }
+
+    fn member(&self, id: Id) -> Result<&Member> {
+        self.members.get(&id).ok_or_else(Error::gone)
+    }
+
+    fn unlink(&mut self, id: Id) -> Option<Object> {
+        let Member { object, parent, name } = self.members.remove(&id)?;
+        let siblings = self.children.get_mut(&parent)?;
+        siblings.remove(&name);
+        if siblings.is_empty() {
+            self.children.remove(&parent);
+        }
+        Some(object)
+    }
+}

@@ -1,0 +1,117 @@
+//! Admitting, moving and removing sandboxes.
+
+use std::sync::Arc;
+
+use forkd_store::Name;
+use forkd_vmm::{CaptureMode, Vmm, host};
+
+use super::{Family, Id, Object, ROOT, Runtime, Sandbox};
+use crate::error::{Result, error};
+use crate::units::format_size;
+
+/// Job output needs room in the store's filesystem.
+const MIN_FREE_BYTES: u64 = 1 << 20;
+
+impl Runtime {
+    /// Forks a child of `parent` for each name, all from one moment: all or none.
+    pub(crate) async fn fork(
+        self: &Arc<Self>,
+        parent: &Object,
+        names: Vec<Name>,
+    ) -> Result<Vec<Arc<Sandbox>>> {
+        self.check_room(names.len())?;
+        let (seed, settings, origin) = match parent {
+            Object::Snapshot(snapshot) => {
+                let (seed, settings) = self.seed_of(snapshot).await?;
+                (seed, settings, snapshot.label.clone())
+            }
+            Object::Sandbox(source) => {
+                self.admit(&self.family.lock(), parent.id(), &names)?;
+                let seed = self.capture(source, CaptureMode::Live, None).await?;
+                (seed, source.settings.lock().clone(), source.origin.lock().clone())
+            }
+        };
+        let mut family = self.family.lock();
+        self.admit(&family, parent.id(), &names)?;
+        let start = |name: Name| {
+            let child = Sandbox::start(self, &name, seed.clone(), settings.clone(), origin.clone());
+            family.add(parent.id(), name, Object::Sandbox(child.clone()));
+            child
+        };
+        Ok(names.into_iter().map(start).collect())
+    }
+
+    fn admit(&self, family: &Family, parent: Id, names: &[Name]) -> Result<()> {
+        names.iter().try_for_each(|name| family.check_vacant(parent, name))?;
+        self.check_count(family, names.len())
+    }
+
+    pub(super) fn check_count(&self, family: &Family, more: usize) -> Result<()> {
+        let (have, most) = (family.sandbox_count(), self.limits.max_sandboxes);
+        if more > most.saturating_sub(have) {
+            return Err(error!(
+                EAGAIN,
+                "{have} sandboxes exist, and {more} more would pass the limit of {most}; remove some, or mount with \
+                 --max-sandboxes"
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, count: usize) -> Result<()> {
+        // What an idle child takes. What a busy one will take cannot be known.
+        let each: u64 = if self.site.engine.vmm == Vmm::Qemu { 32 << 20 } else { 8 << 20 };
+        let needed = each * count as u64;
+        if let Some(free) = host::available_memory().filter(|free| *free < needed) {
+            let (needed, free) = (format_size(needed), format_size(free));
+            return Err(error!(
+                EAGAIN,
+                "that needs {needed} of memory, and the host has {free} free; remove some sandboxes"
+            ));
+        }
+        if self.store.free_bytes()? < MIN_FREE_BYTES {
+            return Err(error!(
+                ENOSPC,
+                "the filesystem of the store {:?} is full; remove snapshots",
+                self.store.dir()
+            ));
+        }
+        Ok(())
+    }
+
+    /// Removes a childless snapshot or sandbox, and waits until all that it held is free.
+    pub(crate) async fn remove(self: &Arc<Self>, object: Object) -> Result<()> {
+        let sandbox = match object {
+            Object::Snapshot(snapshot) => return self.remove_snapshot(snapshot).await,
+            Object::Sandbox(sandbox) => sandbox,
+        };
+        {
+            let mut family = self.family.lock();
+            family.check_leaf(sandbox.id)?;
+            family.remove(sandbox.id);
+        }
+        self.expiry.notify_one();
+        Ok(sandbox.retire().await?)
+    }
+
+    /// Removes a sandbox with its descendants. Their names are free at once.
+    pub(crate) fn discard(&self, sandbox: Id) {
+        let removed = self.family.lock().remove(sandbox);
+        removed.iter().for_each(|sandbox| drop(sandbox.retire()));
+        self.expiry.notify_one();
+    }
+
+    /// Renames a snapshot, or moves a sandbox undisturbed.
+    pub(crate) async fn relocate(self: &Arc<Self>, object: Object, parent: Id, name: Name) -> Result<()> {
+        match (object, parent) {
+            (Object::Snapshot(snapshot), ROOT) => self.rename_snapshot(snapshot, name).await,
+            (Object::Snapshot(_), _) => Err(error!(EPERM, "a snapshot stays at the top of the tree")),
+            (Object::Sandbox(_), ROOT) => {
+                Err(error!(EPERM, "a sandbox stays in a children/; `branch` makes a snapshot"))
+            }
+            (Object::Sandbox(sandbox), _) => {
+                self.family.lock().relocate(sandbox.id, parent, name).inspect(|()| self.expiry.notify_one())
+            }
+        }
+    }
+}

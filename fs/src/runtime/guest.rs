@@ -1,0 +1,90 @@
+//! One VMM's worth of a sandbox. `restore` gives the sandbox another.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkd_store::Chain;
+use forkd_vmm::{Console, Ready, RestoreFiles, Vm};
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::image::{Image, Reclaim, Seed};
+use super::{Id, Runtime, new_id};
+use crate::error::{Error, Result, error};
+
+/// A start that takes longer than this stops holding up the starts behind it.
+const SLOT_TIME: Duration = Duration::from_secs(5);
+/// How long an unwanted start waits for a VMM that is being launched, so as to see it die.
+const LAUNCH_GRACE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Guest {
+    pub id: Id,
+    pub vm: Vm,
+    /// What the VMM maps.
+    pub(super) image: Arc<Image>,
+    /// The latest durable capture, which the next one builds on.
+    pub(super) last_capture: Mutex<Option<(Chain, Reclaim)>>,
+}
+
+impl Runtime {
+    /// Starts a guest and waits for it to answer. On failure, or once `unwanted` completes, no
+    /// process is left.
+    pub(super) async fn start_guest(
+        &self,
+        seed: Seed,
+        name: &str,
+        console: Console,
+        unwanted: impl Future<Output = ()>,
+    ) -> Result<(Arc<Guest>, Ready)> {
+        let mut unwanted = pin!(unwanted);
+        let turn = async {
+            let image = seed.image().await?;
+            image.files(self).await?;
+            Ok::<_, Error>((image, self.starts.acquire().await))
+        };
+        let (image, slot) = tokio::select! {
+            biased;
+            () = &mut unwanted => return Err(Error::gone()),
+            turn = turn => turn?,
+        };
+
+        let files = image.files(self).await?;
+        let files =
+            RestoreFiles { memory: &files.view.path, roots: &files.roots, device_state: &files.device_state };
+        let vm = {
+            let mut launch = pin!(Vm::restore(&self.site, image.stored.machine.shape, files, name, console));
+            tokio::select! {
+                vm = &mut launch => vm?,
+                () = &mut unwanted => {
+                    if let Ok(Ok(vm)) = timeout(LAUNCH_GRACE, launch).await {
+                        vm.stop("the sandbox was removed").await;
+                    }
+                    return Err(Error::gone());
+                }
+            }
+        };
+
+        let patience = self.limits.start_timeout();
+        let give_way = async move {
+            sleep(SLOT_TIME).await;
+            drop(slot);
+            std::future::pending().await
+        };
+        let ready = tokio::select! {
+            ready = vm.agent().ready() => ready.map_err(Error::from),
+            () = sleep(patience) => Err(error!(ETIMEDOUT, "the guest did not answer within {patience:?}; see its console")),
+            () = unwanted => Err(Error::gone()),
+            never = give_way => never,
+        };
+        match ready {
+            Ok(ready) => {
+                Ok((Arc::new(Guest { id: new_id(), vm, image, last_capture: Mutex::default() }), ready))
+            }
+            Err(error) => {
+                vm.stop(&error.message).await;
+                Err(error)
+            }
+        }
+    }
+}

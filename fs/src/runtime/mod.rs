@@ -1,0 +1,195 @@
+//! Snapshots, sandboxes and jobs.
+
+mod branch;
+mod control;
+mod family;
+mod forking;
+mod guest;
+mod housekeeping;
+mod image;
+mod job;
+mod jobs;
+mod ports;
+mod sandbox;
+mod snapshot;
+mod spool;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use forkd_store::{Digest, Store};
+use forkd_vmm::{Engine, Site, host};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, Semaphore};
+
+pub(crate) use control::Target;
+pub(crate) use family::{Family, Object, ROOT};
+pub(crate) use guest::Guest;
+use image::Image;
+pub use image::{Stored, blob_role};
+pub(crate) use job::{Job, OutputReader, ProgramKind};
+pub(crate) use sandbox::Sandbox;
+
+use crate::error::{ErrorLog, Result};
+use crate::keeper::Keeper;
+
+/// Names a snapshot, sandbox or job for the life of the daemon, through any renaming.
+pub(crate) type Id = u64;
+
+pub(crate) fn new_id() -> Id {
+    static LAST: AtomicU64 = AtomicU64::new(ROOT);
+    LAST.fetch_add(1, Ordering::Relaxed) + 1
+}
+
+fn unix_ms(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Limits {
+    pub max_sandboxes: usize,
+    /// Job output and input that one sandbox may keep on disk.
+    pub max_output_bytes: u64,
+    /// How long a guest may take to answer after its VMM is launched.
+    pub start_timeout_ms: u64,
+}
+
+impl Limits {
+    /// The most descriptors that a sandbox running one job takes in the daemon.
+    pub const DESCRIPTORS_PER_SANDBOX: u64 = 12;
+
+    pub fn start_timeout(&self) -> Duration {
+        Duration::from_millis(self.start_timeout_ms)
+    }
+
+    /// Starting a guest is CPU work, so more at once only makes each slower.
+    pub fn concurrent_starts() -> usize {
+        (host::cores() + 1).min(64)
+    }
+}
+
+/// The contents of `.status`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub pid: u32,
+    pub keeper_pid: u32,
+    pub store: PathBuf,
+    pub run_dir: PathBuf,
+    pub vmm: forkd_vmm::Vmm,
+    pub accelerator: forkd_vmm::Accelerator,
+    pub vmm_program: PathBuf,
+    pub vmm_version: String,
+    pub live_branch: bool,
+    pub warnings: Vec<String>,
+    pub snapshots: usize,
+    pub sandboxes: usize,
+    pub limits: Limits,
+}
+
+impl Status {
+    pub fn engine(&self) -> Engine {
+        let (program, version) = (self.vmm_program.clone(), self.vmm_version.clone());
+        Engine { vmm: self.vmm, accelerator: self.accelerator, program, version }
+    }
+}
+
+pub(crate) struct Runtime {
+    pub started: SystemTime,
+    /// Failures in the root directory.
+    pub errors: ErrorLog,
+    pub family: Mutex<Family>,
+    store: Store,
+    site: Site,
+    keeper: Arc<Keeper>,
+    keeper_pid: u32,
+    limits: Limits,
+    spool_dir: Arc<Path>,
+    images: Mutex<HashMap<Digest, Weak<Image>>>,
+    starts: Semaphore,
+    /// Rung when a layer may have lost its last user.
+    garbage: Arc<Notify>,
+    /// Rung when a snapshot may have become due to expire.
+    expiry: Notify,
+}
+
+impl Runtime {
+    pub(crate) fn start(
+        store: Store,
+        engine: Engine,
+        limits: Limits,
+        run_dir: &Path,
+        spool_dir: PathBuf,
+        keeper_pid: u32,
+    ) -> Result<Arc<Self>> {
+        let keeper = Arc::new(Keeper::new(run_dir));
+        // Measured now, so that the first fork does not wait for it.
+        host::tsc_khz();
+        let runtime = Arc::new(Self {
+            started: SystemTime::now(),
+            errors: ErrorLog::default(),
+            family: Mutex::default(),
+            store,
+            site: Site { engine, launcher: keeper.clone(), run_dir: run_dir.to_owned(), track_writes: true },
+            keeper,
+            keeper_pid,
+            limits,
+            spool_dir: spool_dir.into(),
+            images: Mutex::default(),
+            starts: Semaphore::new(Limits::concurrent_starts()),
+            garbage: Arc::default(),
+            expiry: Notify::new(),
+        });
+        runtime.discover_snapshots()?;
+        runtime.garbage.notify_one();
+        tokio::spawn(runtime.clone().collect_garbage());
+        tokio::spawn(runtime.clone().expire_snapshots());
+        Ok(runtime)
+    }
+
+    pub(crate) fn status(&self) -> Result<Status> {
+        self.discover_snapshots()?;
+        let Engine { vmm, accelerator, program, version } = self.site.engine.clone();
+        let untracked = forkd_vmm::can_track_writes().err();
+        let mut warnings: Vec<String> =
+            untracked.iter().map(|why| format!("branches use diff mode: {why}")).collect();
+        warnings
+            .extend((accelerator == forkd_vmm::Accelerator::Tcg).then(|| Engine::EMULATION_WARNING.into()));
+        let family = self.family.lock();
+        Ok(Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            keeper_pid: self.keeper_pid,
+            store: self.store.dir().to_owned(),
+            run_dir: self.site.run_dir.clone(),
+            vmm,
+            accelerator,
+            vmm_program: program,
+            vmm_version: version,
+            live_branch: untracked.is_none(),
+            warnings,
+            snapshots: family.snapshots().count(),
+            sandboxes: family.sandbox_count(),
+            limits: self.limits,
+        })
+    }
+
+    /// Stops every sandbox and admits no more. Branches that were acknowledged become durable first.
+    pub(crate) async fn shut_down(&self) {
+        let (snapshots, sandboxes) = {
+            let mut family = self.family.lock();
+            (family.snapshots().collect::<Vec<_>>(), family.close())
+        };
+        let stopping: Vec<_> = sandboxes.iter().map(Sandbox::retire).collect();
+        for stopped in stopping {
+            let _ = stopped.await;
+        }
+        for snapshot in snapshots {
+            let _ = snapshot.written().await;
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! A sandbox and its lifecycle.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use forkd_store::Name;
+use forkd_vmm::{Console, Ready};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use super::image::Seed;
+use super::job::Reason;
+use super::jobs::Jobs;
+use super::ports::Ports;
+use super::snapshot::Label;
+use super::{Guest, Id, Runtime, new_id, unix_ms};
+use crate::error::{Error, ErrorLog, Result, error};
+use crate::settings::Settings;
+
+#[derive(Clone)]
+enum Life {
+    Starting,
+    Running(Arc<Guest>),
+    Paused(Arc<Guest>),
+    Failed(String),
+    Removed,
+}
+
+enum Event {
+    Started(Arc<Guest>, Ready),
+    NotStarted(Error),
+    Restored(Arc<Guest>, Ready),
+    /// The guest with this id was paused, or resumed.
+    Turned {
+        guest: Id,
+        paused: bool,
+    },
+    Died {
+        guest: Id,
+        cause: String,
+    },
+    Removed,
+}
+
+impl Life {
+    fn guest(&self) -> Option<&Arc<Guest>> {
+        match self {
+            Self::Running(guest) | Self::Paused(guest) => Some(guest),
+            Self::Starting | Self::Failed(_) | Self::Removed => None,
+        }
+    }
+
+    /// The guest, or why there will be none. `None` while starting.
+    fn outcome(&self) -> Option<Result<Arc<Guest>>> {
+        match self {
+            Self::Starting => None,
+            Self::Running(guest) | Self::Paused(guest) => Some(Ok(guest.clone())),
+            Self::Failed(cause) => {
+                Some(Err(error!(EIO, "the sandbox failed: {cause}; restore or remove it")))
+            }
+            Self::Removed => Some(Err(Error::gone())),
+        }
+    }
+}
+
+pub(crate) struct Sandbox {
+    pub id: Id,
+    pub created: SystemTime,
+    pub errors: ErrorLog,
+    pub settings: Mutex<Settings>,
+    pub console: Mutex<Console>,
+    pub jobs: Arc<Jobs>,
+    pub ports: Ports,
+    /// The snapshot that it, or its source, came from.
+    pub(super) origin: Mutex<Label>,
+    /// Whether job names may be claimed by inheritance when the guest answers.
+    inherits_jobs: bool,
+    life: watch::Sender<Life>,
+    first_start: Mutex<Option<JoinHandle<()>>>,
+    /// Held over a pause, resume or restore.
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Sandbox {
+    /// A new sandbox, which starts in the background.
+    pub(super) fn start(
+        runtime: &Arc<Runtime>,
+        name: &Name,
+        seed: Seed,
+        settings: Settings,
+        origin: Label,
+    ) -> Arc<Self> {
+        let console = Console::default();
+        let sandbox = Arc::new(Self {
+            id: new_id(),
+            created: SystemTime::now(),
+            errors: ErrorLog::default(),
+            settings: Mutex::new(settings),
+            console: Mutex::new(console.clone()),
+            jobs: Jobs::new(runtime.spool_dir.clone(), runtime.limits.max_output_bytes),
+            ports: Ports::default(),
+            origin: Mutex::new(origin),
+            inherits_jobs: seed.running_jobs,
+            life: watch::Sender::new(Life::Starting),
+            first_start: Mutex::default(),
+            changing: tokio::sync::Mutex::default(),
+        });
+        let (runtime, name, this) = (runtime.clone(), name.clone(), sandbox.clone());
+        let start = tokio::spawn(async move {
+            let overtaken = async { drop(this.guest().await) };
+            let event = match runtime.start_guest(seed, name.as_str(), console, overtaken).await {
+                Ok((guest, ready)) => Event::Started(guest, ready),
+                Err(error) => Event::NotStarted(error),
+            };
+            this.apply(event).await;
+        });
+        *sandbox.first_start.lock() = Some(start);
+        sandbox
+    }
+
+    /// Every change of state happens here, at once. The future stops any guest that is left over.
+    fn apply(self: &Arc<Self>, event: Event) -> impl Future<Output = ()> + use<> {
+        let mut leftover = None;
+        self.life.send_modify(|life| {
+            let current = life.guest().cloned();
+            match (&*life, event, current) {
+                (Life::Starting, Event::Started(guest, ready), _) => *life = self.adopt(guest, ready),
+                (Life::Starting, Event::NotStarted(error), _) => *life = self.fail("start", error.message),
+                (Life::Removed, Event::Restored(guest, _), _) | (_, Event::Started(guest, _), _) => {
+                    leftover = Some(guest)
+                }
+                (_, Event::Restored(guest, ready), current) => {
+                    self.jobs.end_all(Reason::Restored, "the sandbox was restored");
+                    (*life, leftover) = (self.adopt(guest, ready), current);
+                }
+                (_, Event::Turned { guest, paused }, Some(current)) if current.id == guest => {
+                    self.jobs.set_agent((!paused).then(|| current.vm.agent().clone()));
+                    *life = if paused { Life::Paused(current) } else { Life::Running(current) };
+                }
+                (_, Event::Died { guest, cause }, Some(current)) if current.id == guest => {
+                    (*life, leftover) = (self.fail("run", cause), Some(current));
+                }
+                (_, Event::Removed, current) => {
+                    self.jobs.close(Reason::SandboxFailed, "the sandbox was removed");
+                    self.ports.close();
+                    (*life, leftover) = (Life::Removed, current);
+                }
+                (_, Event::NotStarted(_) | Event::Turned { .. } | Event::Died { .. }, _) => {}
+            }
+        });
+        async move {
+            if let Some(guest) = leftover {
+                guest.vm.stop("the sandbox was removed or restored").await;
+            }
+        }
+    }
+
+    fn adopt(self: &Arc<Self>, guest: Arc<Guest>, ready: Ready) -> Life {
+        ready.problems.iter().for_each(|problem| self.errors.record("after-fork", problem));
+        self.jobs.inherit(ready.inherited);
+        self.jobs.set_agent(Some(guest.vm.agent().clone()));
+        let (this, agent, id) = (self.clone(), guest.vm.agent().clone(), guest.id);
+        tokio::spawn(async move {
+            let cause = agent.ended().await.to_string();
+            this.apply(Event::Died { guest: id, cause }).await;
+        });
+        Life::Running(guest)
+    }
+
+    fn fail(&self, operation: &str, cause: String) -> Life {
+        let cause = crate::one_line(&cause);
+        self.errors.record(operation, &cause);
+        self.jobs.close(Reason::SandboxFailed, &format!("the sandbox failed: {cause}"));
+        Life::Failed(cause)
+    }
+
+    /// Ends the sandbox now. The task completes once all that it held is free.
+    pub(super) fn retire(self: &Arc<Self>) -> JoinHandle<()> {
+        let (stop, start, this) = (self.apply(Event::Removed), self.first_start.lock().take(), self.clone());
+        tokio::spawn(async move {
+            stop.await;
+            if let Some(start) = start {
+                let _ = start.await;
+            }
+            drop(this.changing.lock().await);
+            this.jobs.forget_all();
+        })
+    }
+
+    /// Waits out the start, and gives the guest, running or paused.
+    pub(crate) async fn guest(&self) -> Result<Arc<Guest>> {
+        let mut life = self.life.subscribe();
+        let life = life.wait_for(|life| !matches!(life, Life::Starting)).await.map_err(|_| Error::gone())?;
+        life.outcome().unwrap_or_else(|| Err(Error::gone()))
+    }
+
+    /// Waits until the names of its jobs are settled: at once, unless it may inherit some.
+    pub(crate) async fn jobs_known(&self) {
+        if self.inherits_jobs {
+            let _ = self.guest().await;
+        }
+    }
+
+    pub(super) async fn wait(&self) -> Result<()> {
+        self.guest().await?;
+        match *self.life.borrow() {
+            Life::Paused(_) => Err(error!(EBUSY, "the sandbox is paused; write resume first")),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn set_paused(self: &Arc<Self>, paused: bool) -> Result<()> {
+        self.guest().await?;
+        let this = self.clone();
+        let turn = async move {
+            let _changing = this.changing.lock().await;
+            let guest = this.guest().await?;
+            guest.vm.set_paused(paused).await?;
+            this.apply(Event::Turned { guest: guest.id, paused }).await;
+            Ok(())
+        };
+        tokio::spawn(turn).await?
+    }
+
+    /// Replaces the guest with a fork of `seed`. The old one runs on until the new one answers.
+    pub(super) async fn restore(
+        self: &Arc<Self>,
+        runtime: &Arc<Runtime>,
+        seed: Seed,
+        origin: Label,
+    ) -> Result<()> {
+        let (this, runtime) = (self.clone(), runtime.clone());
+        let restore = async move {
+            let _changing = this.changing.lock().await;
+            let (_, name) = runtime.family.lock().place(this.id)?;
+            let console = Console::default();
+            let removed =
+                async { drop(this.life.subscribe().wait_for(|life| matches!(life, Life::Removed)).await) };
+            let (guest, ready) = runtime.start_guest(seed, name.as_str(), console.clone(), removed).await?;
+            (*this.console.lock(), *this.origin.lock()) = (console, origin);
+            this.apply(Event::Restored(guest, ready)).await;
+            Ok(())
+        };
+        tokio::spawn(restore).await?
+    }
+
+    pub(crate) fn state(&self) -> &'static str {
+        match *self.life.borrow() {
+            Life::Starting => "starting",
+            Life::Running(_) => "running",
+            Life::Paused(_) => "paused",
+            Life::Failed(_) | Life::Removed => "failed",
+        }
+    }
+
+    pub(crate) fn info(&self, runtime: &Runtime) -> Value {
+        let life = self.life.borrow().clone();
+        let shape = life.guest().map(|guest| guest.image.stored.machine.shape);
+        let name = runtime.family.lock().place(self.id).ok().map(|(_, name)| name);
+        let snapshot = self.origin.lock().lock().clone();
+        json!({
+            "name": name,
+            "state": self.state(),
+            "snapshot": snapshot,
+            "vmm": runtime.site.engine.vmm,
+            "accelerator": runtime.site.engine.accelerator,
+            "pid": life.guest().map(|guest| guest.vm.pid()),
+            "memory_bytes": shape.map(|shape| shape.memory_bytes),
+            "cpus": shape.map(|shape| shape.cpus),
+            "output_bytes": self.jobs.retained_bytes(),
+            "created_unix_ms": unix_ms(self.created),
+            "failure": if let Life::Failed(cause) = &life { Some(cause) } else { None },
+        })
+    }
+}

@@ -1,0 +1,171 @@
+//! What a job takes from its snapshot, its sandbox and its own `ctl`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use forkd_vmm::wire::{ByteBuf, JobSpec, Program};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use crate::command::{self, Command};
+use crate::error::{Result, error};
+use crate::units::format_duration;
+
+/// The most bytes of names and values that `env` may hold.
+const MAX_ENV: usize = 256 << 10;
+const MAX_PATH: usize = 4096;
+const QUOTED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Setting {
+    Timeout(Option<Duration>),
+    Cd(Vec<u8>),
+    /// `None` removes the variable, even one that the image sets.
+    Env(Vec<u8>, Option<Vec<u8>>),
+    User(String),
+}
+
+impl Setting {
+    pub(crate) fn env(assignment: &[u8]) -> Result<Self> {
+        match assignment.iter().position(|byte| *byte == b'=') {
+            Some(_) if assignment.contains(&0) => Err(error!(EINVAL, "a variable cannot hold a NUL byte")),
+            Some(at) => Ok(Self::Env(variable(&assignment[..at])?, Some(assignment[at + 1..].to_vec()))),
+            None => Err(error!(EINVAL, "there is no =; write env NAME=VALUE")),
+        }
+    }
+
+    pub(crate) fn unenv(name: &str) -> Result<Self> {
+        Ok(Self::Env(variable(name.as_bytes())?, None))
+    }
+
+    pub(crate) fn cd(dir: &[u8]) -> Result<Self> {
+        if dir.contains(&0) || dir.len() > MAX_PATH {
+            return Err(error!(EINVAL, "a path has at most {MAX_PATH} bytes, none of them NUL"));
+        }
+        Ok(Self::Cd(dir.to_vec()))
+    }
+
+    pub(crate) fn user(user: &str) -> Result<Self> {
+        if user.len() > 256 || user.contains(char::is_control) || user.split(':').any(str::is_empty) {
+            return Err(error!(EINVAL, "that is no user; write a name or a number, with an optional :GROUP"));
+        }
+        Ok(Self::User(user.to_owned()))
+    }
+}
+
+fn variable(name: &[u8]) -> Result<Vec<u8>> {
+    if name.is_empty() || name.iter().any(|byte| !byte.is_ascii_graphic() || *byte == b'=') {
+        return Err(error!(EINVAL, "a variable's name is printable ASCII, without spaces or ="));
+    }
+    Ok(name.to_vec())
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Settings {
+    pub timeout: Option<Duration>,
+    cwd: Option<Vec<u8>>,
+    env: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+    pub user: Option<String>,
+}
+
+impl Settings {
+    /// Reads what [`Self::render`] wrote.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let mut settings = Self::default();
+        for line in command::lines(text.as_bytes()) {
+            match line.command? {
+                Command::Set(setting) => settings.apply(setting)?,
+                _ => return Err(error!(EIO, "the stored setting {:?} is not a setting", line.label)),
+            }
+        }
+        Ok(settings)
+    }
+
+    pub(crate) fn apply(&mut self, setting: Setting) -> Result<()> {
+        match setting {
+            Setting::Timeout(timeout) => self.timeout = timeout,
+            Setting::User(user) => self.user = Some(user),
+            Setting::Cd(dir) => {
+                let from = self.cwd.as_deref().filter(|_| !dir.starts_with(b"/"));
+                let joined = from.map_or_else(|| dir.clone(), |from| [from, b"/", &dir].concat());
+                Setting::cd(&joined)?;
+                self.cwd = Some(joined);
+            }
+            Setting::Env(name, value) => {
+                let size =
+                    |name: &Vec<u8>, value: &Option<Vec<u8>>| name.len() + value.as_ref().map_or(0, Vec::len);
+                let others: usize =
+                    self.env.iter().filter(|(other, _)| **other != name).map(|(n, v)| size(n, v)).sum();
+                if others + size(&name, &value) > MAX_ENV {
+                    return Err(error!(
+                        E2BIG,
+                        "the variables would pass {} KiB; put large values in a file",
+                        MAX_ENV >> 10
+                    ));
+                }
+                self.env.insert(name, value);
+            }
+        }
+        Ok(())
+    }
+
+    /// The settings as `ctl` lines.
+    pub(crate) fn render(&self) -> String {
+        let mut text = format!("timeout {}\n", format_duration(self.timeout));
+        text.extend(self.cwd.iter().map(|dir| line("cd", dir)));
+        text.extend(self.user.iter().map(|user| line("user", user.as_bytes())));
+        text.extend(self.env.iter().map(|(name, value)| match value {
+            Some(value) => line("env", &[name, &b"="[..], value].concat()),
+            None => line("unenv", name),
+        }));
+        text
+    }
+
+    /// A job with these settings, no input and no terminal.
+    pub(crate) fn job(&self, name: &str, program: Program) -> JobSpec {
+        let bytes = |bytes: &Vec<u8>| ByteBuf::from(bytes.clone());
+        JobSpec {
+            name: name.to_owned(),
+            program,
+            env: self.env.iter().map(|(name, value)| (bytes(name), value.as_ref().map(bytes))).collect(),
+            cwd: self.cwd.as_ref().map(bytes),
+            user: self.user.clone(),
+            timeout_ms: self.timeout.and_then(|timeout| timeout.as_millis().try_into().ok()),
+            stdin: false,
+            terminal: None,
+        }
+    }
+}
+
+/// One `ctl` line, in the `quoted` form if the plain one would not read back the same.
+pub fn line(verb: &str, argument: &[u8]) -> String {
+    match str::from_utf8(argument) {
+        Ok(text) if text.trim() == text && !text.contains(char::is_control) => format!("{verb} {text}\n"),
+        _ => format!("quoted {verb} {}\n", percent_encode(argument, QUOTED)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #[test]
+        fn any_value_reads_back(value in prop::collection::vec(prop::sample::select(&b" \n\r%#=a0\xff\t"[..]), 1..8)) {
+            let mut settings = Settings::default();
+            settings.apply(Setting::Env("K".into(), Some(value.clone()))).unwrap();
+            settings.apply(Setting::Env("GONE".into(), None)).unwrap();
+            settings.apply(Setting::Cd(value)).unwrap();
+            prop_assert_eq!(Settings::parse(&settings.render()).unwrap(), settings);
+        }
+    }
+
+    #[test]
+    fn a_relative_cd_starts_from_the_last() {
+        assert!(Settings::parse("cd /a\ncd b").unwrap().render().contains("cd /a/b\n"));
+        assert!(Settings::parse("cd /a\ncd /b").unwrap().render().contains("cd /b\n"));
+    }
+}

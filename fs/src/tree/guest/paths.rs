@@ -1,0 +1,229 @@
+//! The guest paths that the kernel knows, and what was last heard of them.
+//!
+//! The host learns of a guest's change only through a message from it. So an answer is reused until
+//! any job or tunnel has stirred, and for [`LEASE`] at most, in case a silent process is at work.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use forkd_vmm::wire::files::{Handle, Stat};
+
+use crate::error::{Error, Result, error};
+use crate::runtime::Id;
+
+pub(super) const LEASE: Duration = Duration::from_millis(250);
+const LONGEST_PATH: usize = 4095;
+const LISTINGS_KEPT: usize = 16;
+
+pub(crate) type PathId = u64;
+pub(crate) const GUEST_ROOT: PathId = 0;
+
+/// When a question was put to the guest.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Stamp {
+    pub guest: Id,
+    /// Counts the stirrings of jobs and tunnels.
+    pub activity: u64,
+    /// Counts the changes made through `root/`.
+    pub edits: u64,
+    pub at: Instant,
+}
+
+impl Stamp {
+    /// Whether the guest can be taken to have changed nothing by `now`.
+    pub(super) fn holds(&self, now: &Self) -> bool {
+        (self.guest, self.activity) == (now.guest, now.activity) && now.at.duration_since(self.at) < LEASE
+    }
+
+    /// Whether nobody has.
+    pub(super) fn exact(&self, now: &Self) -> bool {
+        self.holds(now) && self.edits == now.edits
+    }
+}
+
+#[derive(Default)]
+struct Entry {
+    parent: PathId,
+    name: Vec<u8>,
+    heard: Option<(Stat, Stamp)>,
+    /// Its open files, each with its guest. They still reach it once it has lost its name.
+    handles: Vec<(Id, Handle)>,
+}
+
+/// Every name in a directory.
+struct Listing {
+    dir: PathId,
+    stamp: Stamp,
+    names: HashMap<Vec<u8>, (Stat, Stamp)>,
+}
+
+#[derive(Default)]
+pub(super) struct Paths {
+    entries: HashMap<PathId, Entry>,
+    named: HashMap<(PathId, Vec<u8>), PathId>,
+    listings: VecDeque<Listing>,
+    pub edits: u64,
+}
+
+fn identity(stat: &Stat) -> (u64, u64, u32) {
+    (stat.filesystem, stat.inode, stat.mode & libc::S_IFMT)
+}
+
+impl Paths {
+    /// The names from the guest's root down to `id`.
+    pub(super) fn names(&self, mut id: PathId) -> Result<Vec<Vec<u8>>> {
+        let mut names = Vec::new();
+        while id != GUEST_ROOT {
+            let entry = self.entries.get(&id).filter(|_| self.is_named(id)).ok_or_else(Error::gone)?;
+            names.push(entry.name.clone());
+            id = entry.parent;
+        }
+        names.reverse();
+        Ok(names)
+    }
+
+    pub(super) fn path(&self, id: PathId, child: Option<&[u8]>) -> Result<Vec<u8>> {
+        let mut names = self.names(id)?;
+        names.extend(child.map(Vec::from));
+        let path = [b"/".to_vec(), names.join(&b'/')].concat();
+        if path.len() > LONGEST_PATH {
+            return Err(error!(ENAMETOOLONG, "the path is over {LONGEST_PATH} bytes in the guest"));
+        }
+        Ok(path)
+    }
+
+    fn is_named(&self, id: PathId) -> bool {
+        self.entries
+            .get(&id)
+            .is_some_and(|entry| self.named.get(&(entry.parent, entry.name.clone())) == Some(&id))
+    }
+
+    pub(super) fn heard(&self, id: PathId) -> Option<(Stat, Stamp)> {
+        self.entries.get(&id)?.heard
+    }
+
+    pub(super) fn hear(&mut self, id: PathId, stat: Stat, stamp: Stamp) {
+        if id == GUEST_ROOT {
+            self.entries.entry(id).or_default();
+        }
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.heard = Some((stat, stamp));
+        }
+    }
+
+    /// Makes the next lookup of a path ask the guest, and give a new id.
+    pub(super) fn distrust(&mut self, id: PathId) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.heard = None;
+            let parent = entry.parent;
+            self.forget_listing(parent);
+        }
+    }
+
+    /// What is known of a name without asking: `Some(None)` if it is known to be absent.
+    pub(super) fn recall(&self, dir: PathId, name: &[u8], now: &Stamp) -> Option<Option<(Stat, Stamp)>> {
+        // A directory is mostly looked up to walk through it, for which its times do not matter.
+        let usable = |(stat, stamp): &(Stat, Stamp)| {
+            stamp.exact(now) || (stat.mode & libc::S_IFMT == libc::S_IFDIR && stamp.holds(now))
+        };
+        if let Some(heard) =
+            self.named.get(&(dir, name.to_vec())).and_then(|id| self.heard(*id)).filter(usable)
+        {
+            return Some(Some(heard));
+        }
+        let listing = self.listings.iter().find(|listing| listing.dir == dir && listing.stamp.holds(now))?;
+        listing.names.get(name).map_or(Some(None), |heard| usable(heard).then_some(Some(*heard)))
+    }
+
+    /// Records what a name stands for. It keeps its id as long as it is the same file.
+    pub(super) fn bind(&mut self, dir: PathId, name: &[u8], stat: Stat, stamp: Stamp) -> PathId {
+        let key = (dir, name.to_vec());
+        let same = |id: &PathId| self.heard(*id).is_some_and(|(old, _)| identity(&old) == identity(&stat));
+        let id = self.named.get(&key).copied().filter(same).unwrap_or_else(crate::runtime::new_id);
+        self.entries.entry(id).or_insert_with(|| Entry {
+            parent: dir,
+            name: key.1.clone(),
+            ..Entry::default()
+        });
+        self.hear(id, stat, stamp);
+        if let Some(listing) = self.listing(dir) {
+            listing.names.insert(key.1.clone(), (stat, stamp));
+        }
+        self.named.insert(key, id);
+        id
+    }
+
+    /// Records a name that the host has just made. While it goes on filling a directory, that
+    /// directory's listing stays good, which saves each new file a question.
+    pub(super) fn bind_new(&mut self, dir: PathId, name: &[u8], stat: Stat, stamp: Stamp) -> PathId {
+        if let Some(listing) = self.listing(dir).filter(|listing| listing.stamp.holds(&stamp)) {
+            listing.stamp = stamp;
+        }
+        self.bind(dir, name, stat, stamp)
+    }
+
+    pub(super) fn unbind(&mut self, dir: PathId, name: &[u8]) -> Option<PathId> {
+        if let Some(listing) = self.listing(dir) {
+            listing.names.remove(name);
+        }
+        self.named.remove(&(dir, name.to_vec()))
+    }
+
+    pub(super) fn rename(&mut self, from: (PathId, &[u8]), to: (PathId, &[u8]), exchange: bool) {
+        self.forget_listing(to.0);
+        let (moved, replaced) = (self.unbind(from.0, from.1), self.unbind(to.0, to.1));
+        if exchange {
+            self.forget_listing(from.0);
+        }
+        for (id, (parent, name)) in [(moved, to), (replaced.filter(|_| exchange), from)] {
+            if let Some((id, entry)) = id.and_then(|id| Some((id, self.entries.get_mut(&id)?))) {
+                (entry.parent, entry.name) = (parent, name.to_vec());
+                self.named.insert((parent, name.to_vec()), id);
+            }
+        }
+    }
+
+    fn listing(&mut self, dir: PathId) -> Option<&mut Listing> {
+        self.listings.iter_mut().find(|listing| listing.dir == dir)
+    }
+
+    pub(super) fn forget_listing(&mut self, dir: PathId) {
+        self.listings.retain(|listing| listing.dir != dir);
+    }
+
+    pub(super) fn set_listing(
+        &mut self,
+        dir: PathId,
+        stamp: Stamp,
+        names: impl Iterator<Item = (Vec<u8>, Stat)>,
+    ) {
+        self.listings.retain(|listing| listing.dir != dir && listing.stamp.holds(&stamp));
+        self.listings.truncate(LISTINGS_KEPT - 1);
+        self.listings.push_front(Listing {
+            dir,
+            stamp,
+            names: names.map(|(name, stat)| (name, (stat, stamp))).collect(),
+        });
+    }
+
+    pub(super) fn handle(&self, id: PathId, guest: Id) -> Option<Handle> {
+        self.entries.get(&id)?.handles.iter().find(|(of, _)| *of == guest).map(|(_, handle)| *handle)
+    }
+
+    pub(super) fn set_open(&mut self, id: PathId, handle: (Id, Handle), open: bool) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.handles.retain(|other| *other != handle);
+            entry.handles.extend(open.then_some(handle));
+        }
+    }
+
+    /// Drops a path that the kernel has dropped, and says whether it was the last.
+    pub(super) fn forget(&mut self, id: PathId) -> bool {
+        let named = self.is_named(id);
+        if let Some(entry) = self.entries.remove(&id).filter(|_| named) {
+            self.named.remove(&(entry.parent, entry.name));
+        }
+        self.forget_listing(id);
+        id == GUEST_ROOT && self.entries.is_empty()
+    }
+}

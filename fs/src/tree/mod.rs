@@ -1,0 +1,226 @@
+//! The tree: names and files for the runtime's objects. docs/tree.md is its manual.
+
+mod attributes;
+mod change;
+mod files;
+mod guest;
+mod node;
+mod open;
+
+use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use forkd_store::Name;
+
+pub(crate) use files::{Caching, OpenFile};
+use guest::{GUEST_ROOT, Mirrors, Visit};
+pub(crate) use guest::{NewNode, Space, Update};
+pub(crate) use node::Node;
+use node::{CLONE, GUEST_FILES, JOB_PARTS, JobPart, OBJECT_PARTS, Part, ROOT_FILES, SANDBOX_PARTS};
+
+use crate::error::{Errno, Error, Result, error};
+use crate::runtime::{Id, Object, ROOT, Runtime, Sandbox};
+
+const HELP: &str = include_str!("help.txt");
+const RUN_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/forkd-run"));
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Attributes {
+    pub number: u64,
+    pub mode: u32,
+    pub size: u64,
+    pub blocks: u64,
+    pub links: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub accessed: SystemTime,
+    pub modified: SystemTime,
+    pub changed: SystemTime,
+}
+
+/// A directory entry.
+pub(crate) struct Listed {
+    pub name: OsString,
+    pub number: u64,
+    pub mode: u32,
+}
+
+/// The result of a lookup.
+pub(crate) struct Found {
+    pub node: Node,
+    pub attributes: Attributes,
+    /// Whether the name means this node for as long as the node exists.
+    pub lasting: bool,
+}
+
+impl Found {
+    /// A guest may change any name at any time.
+    fn in_guest((node, attributes): (Node, Attributes)) -> Self {
+        Self { node, attributes, lasting: false }
+    }
+}
+
+pub(crate) struct Tree {
+    runtime: Arc<Runtime>,
+    mirrors: Mirrors,
+}
+
+fn not_found() -> Error {
+    error!(ENOENT, "there is no such file")
+}
+
+impl Tree {
+    pub(crate) fn new(runtime: Arc<Runtime>) -> Self {
+        Self { runtime, mirrors: Mirrors::default() }
+    }
+
+    fn object(&self, id: Id) -> Result<Object> {
+        self.runtime.family.lock().get(id)
+    }
+
+    fn sandbox(&self, id: Id) -> Result<Arc<Sandbox>> {
+        self.runtime.family.lock().sandbox(id)
+    }
+
+    /// A sandbox, once the names of its jobs are settled.
+    async fn with_jobs(&self, id: Id) -> Result<Arc<Sandbox>> {
+        let sandbox = self.sandbox(id)?;
+        sandbox.jobs_known().await;
+        Ok(sandbox)
+    }
+
+    async fn visit(&self, sandbox: Id) -> Result<Visit> {
+        self.mirrors.visit(self.sandbox(sandbox)?).await
+    }
+
+    /// The kernel no longer refers to `node`.
+    pub(crate) fn forget(&self, node: Node) {
+        if let Node::Guest(sandbox, path, _) = node {
+            self.mirrors.forget(sandbox, path);
+        }
+    }
+
+    fn found(&self, node: Node) -> Result<Found> {
+        Ok(Found { node, attributes: self.own_attributes(node)?, lasting: !node.writes_wait() })
+    }
+
+    /// Notes a failure in the `error` file that covers `node`.
+    fn noted<T>(&self, node: Node, operation: impl Display, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| match node {
+            _ if error.errno == Errno::ESTALE => {}
+            Node::Object(id, _) | Node::Job(id, ..) => {
+                let _ = self.object(id).map(|object| object.errors().record(operation, error));
+            }
+            _ => self.runtime.errors.record(operation, error),
+        })
+    }
+
+    pub(crate) async fn lookup(&self, dir: Node, name: &OsStr) -> Result<Found> {
+        let text = name.to_str().unwrap_or_default();
+        let valid = || text.parse::<Name>().ok();
+        let node = match dir {
+            Node::Guest(id, dir, _) => {
+                return self.visit(id).await?.lookup(dir, name.as_bytes()).await.map(Found::in_guest);
+            }
+            Node::Object(id, Part::Dir) if text == GUEST_FILES && self.sandbox(id).is_ok() => {
+                Some(Node::Guest(id, GUEST_ROOT, libc::S_IFDIR))
+            }
+            Node::Root => ROOT_FILES
+                .iter()
+                .find(|(fixed, _)| *fixed == text)
+                .map(|(_, node)| *node)
+                .or_else(|| Some(Node::Object(self.runtime.find_snapshot(&valid()?)?.id, Part::Dir))),
+            Node::Object(id, Part::Children) if text == CLONE => Some(Node::Object(id, Part::CloneChild)),
+            Node::Object(id, Part::Jobs) if text == CLONE => Some(Node::Object(id, Part::CloneJob)),
+            Node::Object(id, Part::Children) => {
+                let family = self.runtime.family.lock();
+                family.get(id)?;
+                valid().and_then(|name| family.child(id, &name)).map(|child| Node::Object(child, Part::Dir))
+            }
+            Node::Object(id, Part::Jobs) => {
+                let sandbox = self.with_jobs(id).await?;
+                valid().and_then(|name| sandbox.jobs.find(&name)).map(|job| Node::Job(id, job, JobPart::Dir))
+            }
+            _ => self
+                .fixed_entries(dir, Some(text))?
+                .into_iter()
+                .find(|(entry, _)| entry == text)
+                .map(|(_, node)| node),
+        };
+        match node.ok_or_else(not_found)? {
+            Node::Object(id, Part::Newest(part)) => {
+                let newest = self.with_jobs(id).await?.jobs.newest();
+                let node =
+                    newest.map_or(Node::Object(id, Part::Newest(part)), |job| Node::Job(id, job, part));
+                Ok(Found { lasting: false, ..self.found(node)? })
+            }
+            node => self.found(node),
+        }
+    }
+
+    /// The entries of a directory with a fixed shape. Costly ones are left out unless `wanted`.
+    fn fixed_entries(&self, dir: Node, wanted: Option<&str>) -> Result<Vec<(String, Node)>> {
+        let mut entries = Vec::new();
+        match dir {
+            Node::Object(id, Part::Dir) => {
+                let mut parts = OBJECT_PARTS.to_vec();
+                match self.object(id)? {
+                    Object::Sandbox(_) => parts.extend(SANDBOX_PARTS),
+                    Object::Snapshot(snapshot) if wanted.is_none_or(|name| name == "parent") => {
+                        parts
+                            .extend(self.runtime.named_ancestor(&snapshot).map(|_| ("parent", Part::Parent)));
+                    }
+                    Object::Snapshot(_) => {}
+                }
+                entries
+                    .extend(parts.into_iter().map(|(name, part)| (name.to_owned(), Node::Object(id, part))));
+                entries.push(("run".into(), Node::Run));
+            }
+            Node::Object(id, Part::Ports) => {
+                let ports = self.sandbox(id)?.ports.list().into_keys();
+                entries.extend(ports.map(|port| (port.to_string(), Node::Object(id, Part::Port(port)))));
+            }
+            Node::Job(id, job, JobPart::Dir) => {
+                self.sandbox(id)?.jobs.get(job)?;
+                entries.extend(JOB_PARTS.map(|(name, part)| (name.to_owned(), Node::Job(id, job, part))));
+            }
+            _ => return Err(error!(ENOTDIR, "it is not a directory")),
+        }
+        Ok(entries)
+    }
+
+    pub(crate) async fn list_with_dots(&self, dir: Node) -> Result<Vec<Listed>> {
+        let show = |(name, node): (OsString, Node)| Listed { name, number: node.number(), mode: node.mode() };
+        let mut entries: Vec<Listed> = [".", ".."].map(|name| show((name.into(), dir))).into();
+        match dir {
+            Node::Guest(id, dir, _) => entries.extend(self.visit(id).await?.list(dir).await?),
+            _ => entries.extend(self.list(dir).await?.into_iter().map(show)),
+        }
+        Ok(entries)
+    }
+
+    async fn list(&self, dir: Node) -> Result<Vec<(OsString, Node)>> {
+        let children = |parent: Id| {
+            let family = self.runtime.family.lock();
+            family
+                .children(parent)
+                .map(|(name, id)| (name.as_str().into(), Node::Object(id, Part::Dir)))
+                .collect()
+        };
+        Ok(match dir {
+            Node::Root => {
+                self.runtime.discover_snapshots()?;
+                [ROOT_FILES.map(|(name, node)| (name.into(), node)).to_vec(), children(ROOT)].concat()
+            }
+            Node::Object(id, Part::Children) => self.object(id).map(|_| children(id))?,
+            Node::Object(id, Part::Jobs) => {
+                let jobs = self.with_jobs(id).await?.jobs.list().into_iter();
+                jobs.map(|(name, job)| (name.as_str().into(), Node::Job(id, job, JobPart::Dir))).collect()
+            }
+            _ => self.fixed_entries(dir, None)?.into_iter().map(|(name, node)| (name.into(), node)).collect(),
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! The shape of the tree: what each directory holds.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use forkd_vmm::wire::Lane;
+
+use super::guest::PathId;
+use crate::runtime::{Id, ProgramKind};
+
+/// A file or directory. It holds ids only, so it keeps nothing alive and is stale once they are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Node {
+    Root,
+    Help,
+    Status,
+    RootError,
+    /// The one program behind every `run`, so that the kernel caches it once.
+    Run,
+    /// Part of a snapshot or a sandbox.
+    Object(Id, Part),
+    /// Part of a job, by sandbox and job.
+    Job(Id, Id, JobPart),
+    /// A file in a sandbox's guest, with the type bits of its mode.
+    Guest(Id, PathId, u32),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    Dir,
+    Ctl,
+    State,
+    Info,
+    Error,
+    Parent,
+    Console,
+    /// The link `root`.
+    Root,
+    Children,
+    CloneChild,
+    Jobs,
+    CloneJob,
+    Ports,
+    Port(u16),
+    Program(ProgramKind),
+    /// Stands for that part of the queue's newest job, and is empty while there is none.
+    Newest(JobPart),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum JobPart {
+    Dir,
+    Ctl,
+    State,
+    Info,
+    Program(ProgramKind),
+    Stdin,
+    Stdout,
+    Stderr,
+    Exit,
+}
+
+impl JobPart {
+    pub(super) fn lane(self) -> Option<Lane> {
+        match self {
+            Self::Stdout => Some(Lane::Stdout),
+            Self::Stderr => Some(Lane::Stderr),
+            _ => None,
+        }
+    }
+}
+
+/// In `children/` and `jobs/`. It is not listed, because opening it makes something.
+pub(super) const CLONE: &str = ".clone";
+
+/// What the link `root` points at. It is not listed, so that no walk of the tree enters a guest.
+pub(super) const GUEST_FILES: &str = ".root";
+
+pub(super) const ROOT_FILES: [(&str, Node); 3] =
+    [(".help", Node::Help), (".status", Node::Status), (".error", Node::RootError)];
+
+pub(super) const OBJECT_PARTS: [(&str, Part); 5] = [
+    ("ctl", Part::Ctl),
+    ("state", Part::State),
+    ("info", Part::Info),
+    ("error", Part::Error),
+    ("children", Part::Children),
+];
+
+pub(super) const SANDBOX_PARTS: [(&str, Part); 9] = [
+    ("root", Part::Root),
+    ("console", Part::Console),
+    ("exec", Part::Program(ProgramKind::Exec)),
+    ("eval", Part::Program(ProgramKind::Eval)),
+    ("stdout", Part::Newest(JobPart::Stdout)),
+    ("stderr", Part::Newest(JobPart::Stderr)),
+    ("exit", Part::Newest(JobPart::Exit)),
+    ("jobs", Part::Jobs),
+    ("ports", Part::Ports),
+];
+
+pub(super) const JOB_PARTS: [(&str, JobPart); 10] = [
+    ("ctl", JobPart::Ctl),
+    ("state", JobPart::State),
+    ("info", JobPart::Info),
+    ("exec", JobPart::Program(ProgramKind::Exec)),
+    ("eval", JobPart::Program(ProgramKind::Eval)),
+    ("argv", JobPart::Program(ProgramKind::Argv)),
+    ("stdin", JobPart::Stdin),
+    ("stdout", JobPart::Stdout),
+    ("stderr", JobPart::Stderr),
+    ("exit", JobPart::Exit),
+];
+
+impl Node {
+    /// Its type and permissions, as in `st_mode`.
+    pub(crate) fn mode(self) -> u32 {
+        use {JobPart as J, Part as P};
+        match self {
+            Self::Root
+            | Self::Object(_, P::Dir | P::Children | P::Jobs | P::Ports)
+            | Self::Job(.., J::Dir) => libc::S_IFDIR | 0o755,
+            Self::Object(_, P::Parent | P::Root) => libc::S_IFLNK | 0o777,
+            Self::Guest(.., kind) => kind | 0o755,
+            Self::Run => libc::S_IFREG | 0o755,
+            // Read-only files claim to be writable too, so that a copy of one can be replaced.
+            _ => libc::S_IFREG | 0o644,
+        }
+    }
+
+    pub(super) fn takes_writes(self) -> bool {
+        matches!(
+            self,
+            Self::Object(_, Part::Ctl | Part::Program(_) | Part::CloneChild | Part::CloneJob)
+                | Self::Job(.., JobPart::Ctl | JobPart::Program(_) | JobPart::Stdin)
+        )
+    }
+
+    /// Whether a write to it can wait. The kernel holds an inode's lock meanwhile, so each opener
+    /// needs an inode of its own.
+    pub(crate) fn writes_wait(self) -> bool {
+        matches!(self, Self::Object(_, Part::Ctl) | Self::Job(.., JobPart::Stdin))
+    }
+
+    /// Its `st_ino`.
+    pub(crate) fn number(self) -> u64 {
+        serial(self)
+    }
+}
+
+/// A stable inode number for anything with an identity.
+pub(super) fn serial(identity: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    identity.hash(&mut hasher);
+    hasher.finish() >> 1 | 1 << 32
+}

@@ -1,0 +1,135 @@
+//! What opening each file does.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use forkd_store::Name;
+use serde::Serialize;
+
+use super::files::{Ctl, Exit, Input, Lease, OpenFile, Output, ProgramWriter, RunProgram, Text};
+use super::{HELP, JobPart, Node, Part, Tree};
+use crate::command;
+use crate::error::{Error, Result, error};
+use crate::runtime::{Object, Target};
+
+fn json(value: impl Serialize) -> Result<Vec<u8>> {
+    let text = serde_json::to_string_pretty(&value).map_err(|cause| Error::io("write JSON", cause))?;
+    Ok((text + "\n").into())
+}
+
+/// A name that `taken` does not know, for a `.clone`.
+fn fresh_name(taken: impl Fn(&Name) -> bool) -> Result<Name> {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    loop {
+        let name = command::name(&format!("run-{}", LAST.fetch_add(1, Ordering::Relaxed) + 1))?;
+        if !taken(&name) {
+            return Ok(name);
+        }
+    }
+}
+
+impl Tree {
+    /// `flags` are those of open(2).
+    pub(crate) async fn open(self: &Arc<Self>, node: Node, flags: i32) -> Result<Arc<dyn OpenFile>> {
+        if let Node::Guest(id, path, _) = node {
+            return self.visit(id).await?.open(path, flags).await;
+        }
+        let writing = flags & libc::O_ACCMODE != libc::O_RDONLY;
+        let operation = match node {
+            Node::Object(_, Part::CloneChild | Part::CloneJob) => "open .clone",
+            Node::Job(.., JobPart::Stdin) => "open stdin",
+            _ if node.takes_writes() => "start a job",
+            _ => "open",
+        };
+        let opened = self.open_file(node, writing).await;
+        self.noted(node, operation, opened)
+    }
+
+    async fn open_file(self: &Arc<Self>, node: Node, writing: bool) -> Result<Arc<dyn OpenFile>> {
+        self.own_attributes(node)?;
+        let runtime = self.runtime.clone();
+        Ok(match node {
+            _ if writing && !node.takes_writes() => {
+                return Err(error!(EACCES, "that file is read-only; write to exec, eval or ctl"));
+            }
+            Node::Run => Arc::new(RunProgram),
+            Node::Object(_, Part::Ctl) | Node::Job(.., JobPart::Ctl) => {
+                Arc::new(Ctl::new(runtime, self.target(node)?))
+            }
+            Node::Object(id, Part::Program(kind)) if writing => {
+                let sandbox = self.with_jobs(id).await?;
+                let settings = sandbox.settings.lock().clone();
+                let job = sandbox.jobs.enqueue(&settings)?;
+                Arc::new(ProgramWriter::new(sandbox, job, kind))
+            }
+            Node::Object(id, Part::CloneChild) => {
+                let name = fresh_name(|name| runtime.family.lock().child(id, name).is_some())?;
+                let child = runtime.fork(&self.object(id)?, vec![name.clone()]).await?[0].id;
+                Arc::new(Lease::new(&name, move || runtime.discard(child)))
+            }
+            Node::Object(id, Part::CloneJob) => {
+                let jobs = self.with_jobs(id).await?.jobs.clone();
+                let job = jobs.create(fresh_name(|name| jobs.find(name).is_some())?)?;
+                Arc::new(Lease::new(&job.name.clone(), move || jobs.remove(&job)))
+            }
+            Node::Job(id, job, part) => {
+                let sandbox = self.sandbox(id)?;
+                let job = sandbox.jobs.get(job)?;
+                match (part, part.lane()) {
+                    (_, Some(lane)) => Arc::new(Output::new(job.open_output(lane))),
+                    (JobPart::Exit, _) => Arc::new(Exit(job)),
+                    (JobPart::Stdin, _) if writing => Arc::new(Input::open(job)?),
+                    (JobPart::Program(kind), _) if writing => {
+                        job.open(&sandbox.settings.lock())?;
+                        Arc::new(ProgramWriter::new(sandbox, job, kind))
+                    }
+                    _ => self.open_text(node),
+                }
+            }
+            _ => self.open_text(node),
+        })
+    }
+
+    fn open_text(self: &Arc<Self>, node: Node) -> Arc<dyn OpenFile> {
+        let tree = self.clone();
+        let grows = matches!(node, Node::RootError | Node::Object(_, Part::Error | Part::Console));
+        Arc::new(Text::new(grows, move || tree.text(node)))
+    }
+
+    fn target(&self, node: Node) -> Result<Target> {
+        match node {
+            Node::Object(id, _) => self.object(id).map(Target::Object),
+            Node::Job(id, job, _) => {
+                let sandbox = self.sandbox(id)?;
+                sandbox.jobs.get(job).map(|job| Target::Job(sandbox.clone(), job))
+            }
+            _ => Err(Error::gone()),
+        }
+    }
+
+    /// The contents of a file that never waits.
+    pub(super) fn text(&self, node: Node) -> Result<Vec<u8>> {
+        let runtime = &self.runtime;
+        let line = |text: &str| Ok(format!("{text}\n").into());
+        match node {
+            Node::Help => Ok(HELP.into()),
+            Node::Status => json(runtime.status()?),
+            Node::RootError => Ok(runtime.errors.contents()),
+            Node::Object(id, part) => match (self.object(id)?, part) {
+                (object, Part::Error) => Ok(object.errors().contents()),
+                (Object::Snapshot(snapshot), Part::State) => line(runtime.snapshot_state(&snapshot)),
+                (Object::Snapshot(snapshot), Part::Info) => json(runtime.snapshot_info(&snapshot)),
+                (Object::Sandbox(sandbox), Part::State) => line(sandbox.state()),
+                (Object::Sandbox(sandbox), Part::Info) => json(sandbox.info(runtime)),
+                (Object::Sandbox(sandbox), Part::Console) => Ok(sandbox.console.lock().contents()),
+                (Object::Sandbox(sandbox), Part::Port(port)) => {
+                    line(&sandbox.ports.list().get(&port).ok_or_else(Error::gone)?.to_string())
+                }
+                _ => Ok(Vec::new()),
+            },
+            Node::Job(id, job, JobPart::State) => line(self.sandbox(id)?.jobs.get(job)?.state()),
+            Node::Job(id, job, JobPart::Info) => json(self.sandbox(id)?.jobs.get(job)?.info()),
+            _ => Ok(Vec::new()),
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Sizes and durations, as people type them.
+
+use std::time::Duration;
+
+use crate::error::{Result, error};
+
+/// Splits `1.5g` into 1.5 and `g`.
+fn number_and_unit(text: &str) -> Option<(f64, String)> {
+    let text = text.trim();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    Some((number.parse().ok()?, unit.trim().to_ascii_lowercase()))
+}
+
+/// Reads `512M`, `512MiB`, `1.5g` or a count of bytes. Every unit is a power of 1024.
+pub fn parse_size(text: &str) -> Result<u64> {
+    let bytes = number_and_unit(text).and_then(|(number, unit)| {
+        let prefix = unit.strip_suffix('b').unwrap_or(&unit);
+        let prefix = prefix.strip_suffix('i').filter(|rest| !rest.is_empty()).unwrap_or(prefix);
+        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
+        Some(number * (1u64 << (10 * power)) as f64).filter(|bytes| *bytes < 2f64.powi(62))
+    });
+    #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss)] // Bounded above, and it has no sign.
+    bytes
+        .map(|bytes| bytes.round() as u64)
+        .ok_or_else(|| error!(EINVAL, "{text:?} is not a size; write 512M or 1.5G"))
+}
+
+/// Reads `90`, `90s`, `1.5h`, `1h30m` or `250ms`. `max` is no limit.
+pub fn parse_duration(text: &str) -> Result<Option<Duration>> {
+    const CENTURY: f64 = 100.0 * 365.0 * 86400.0;
+    if text.trim().eq_ignore_ascii_case("max") {
+        return Ok(None);
+    }
+    match seconds(text.trim()) {
+        Some(seconds) if seconds < 0.001 => {
+            Err(error!(EINVAL, "{text:?} is under 1ms; write max for no limit"))
+        }
+        Some(seconds) if seconds <= CENTURY => Ok(Some(Duration::from_secs_f64(seconds))),
+        _ => Err(error!(EINVAL, "{text:?} is not a duration; write 90, 90s, 10m, 2h or max")),
+    }
+}
+
+fn seconds(mut text: &str) -> Option<f64> {
+    let mut total = None;
+    while !text.is_empty() {
+        let unit_at = text.find(char::is_alphabetic).unwrap_or(text.len());
+        let end = text[unit_at..].find(|c: char| !c.is_alphabetic()).map_or(text.len(), |len| unit_at + len);
+        let (number, unit) = number_and_unit(&text[..end])?;
+        let scale = match unit.as_str() {
+            // The 30 of `1h30` could be either minutes or seconds.
+            "" if total.is_none() => 1.0,
+            "ms" => 0.001,
+            "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+            "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+            "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
+            "d" | "day" | "days" => 86400.0,
+            _ => return None,
+        };
+        *total.get_or_insert(0.0) += number * scale;
+        text = &text[end..];
+    }
+    total
+}
+
+/// Writes a duration so that [`parse_duration`] reads it back, to the millisecond.
+pub fn format_duration(duration: Option<Duration>) -> String {
+    match duration.map(|duration| (duration.as_micros() + 500) / 1000) {
+        None => "max".into(),
+        Some(millis) if millis % 1000 == 0 && millis > 0 => format!("{}s", millis / 1000),
+        Some(millis) => format!("{}ms", millis.max(1)),
+    }
+}
+
+pub fn format_size(bytes: u64) -> String {
+    let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
+    match units.into_iter().find(|(shift, _)| bytes >> shift > 0) {
+        Some((shift, unit)) => format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64),
+        None => format!("{bytes} B"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for text in
+            ["512M", "512MiB", "512mb", " 512 Mi ", "0.5g", ".5GiB", "524288k", "536870912", "536870912B"]
+        {
+            assert_eq!(parse_size(text), Ok(512 << 20), "{text}");
+        }
+        for text in ["", "M", "-1G", "1,5G", "1e3", "2 G B", "1ib", "1x", "9999999999T", "nan", "١G"] {
+            assert!(parse_size(text).unwrap_err().message.contains("not a size"), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations() {
+        for text in ["90", "90s", "90 S", "1.5m", "1m30s", "1 min 30 sec", "90000ms"] {
+            assert_eq!(parse_duration(text), Ok(Some(Duration::from_secs(90))), "{text}");
+        }
+        assert_eq!(parse_duration("MAX"), Ok(None));
+        for text in ["", "s", "-5", "1h30", "1,5s", "5 fortnights", "0", "1e9", "99999999999d", "5é"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_read_back() {
+        for text in ["max", "90s", "1500ms", "1ms", "290ms"] {
+            assert_eq!(format_duration(parse_duration(text).unwrap()), text);
+        }
+    }
+}
