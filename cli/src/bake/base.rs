@@ -1,0 +1,259 @@
+//! Baking a base snapshot, from a cold boot.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail, ensure};
+use forkd_fs::{Status, Stored, blob_role};
+use forkd_image::Cache;
+use forkd_store::{LayerWriter, Store, Tag};
+use forkd_vmm::wire::{ByteBuf, ImageConfig, JobSpec, Lane, Program, Request};
+use forkd_vmm::{BootFiles, Channel, ChannelEvent, Machine, Outcome, Shape, Vm};
+use nix::unistd::{Whence, lseek};
+use tokio::runtime::Runtime;
+
+use super::Args;
+use super::prepare::{self, TICK, Task, Workbench};
+use crate::direct::{self, Scratch};
+use crate::progress::step;
+
+/// The most that `--run` can write. The disk is sparse.
+const SCRATCH_DISK_BYTES: u64 = 64 << 30;
+
+struct Oven<'a> {
+    executor: Runtime,
+    status: &'a Status,
+    args: &'a Args,
+    kernel: PathBuf,
+    initramfs: PathBuf,
+    roots: Vec<PathBuf>,
+}
+
+struct Guest<'a> {
+    executor: &'a Runtime,
+    vm: Vm,
+    memory: Scratch,
+}
+
+pub(super) fn bake(status: &Status, args: &Args) -> Result<()> {
+    let cache = Cache::open_default()?;
+    if let Some(source) = &args.rootfs {
+        source.metadata().with_context(|| format!("--rootfs {source:?}"))?;
+    }
+    let kernel = step("Preparing the kernel", |step| match &args.kernel {
+        Some(file) => cache.kernel_from(file),
+        None => cache.debian_kernel(&|line| step.detail(line)),
+    })?;
+    let packages = args.debian.iter().flatten().flat_map(|list| list.split_whitespace()).map(str::to_owned);
+    let root = step("Preparing the root image", |step| match &args.rootfs {
+        Some(source) => cache.root_from(source, &|line| step.detail(line)),
+        None => cache.debian_root(&packages.collect::<Vec<_>>(), &|line| step.detail(line)),
+    })?;
+    let initramfs = cache.initramfs(&kernel, forkd_vmm::AGENT_PROGRAM)?;
+    let mut oven =
+        Oven { executor: Runtime::new()?, status, args, kernel: kernel.image, initramfs, roots: vec![root] };
+
+    let changes = (!args.run.is_empty()).then(|| oven.build_root_layer(&cache)).transpose()?;
+    oven.roots.extend(changes.as_deref().map(Path::to_owned));
+    let guest = oven.boot(None)?;
+    guest.configure(args, true)?;
+    guest.rehearse()?;
+    prepare::start_and_warm(&guest, args)?;
+    step("Writing the snapshot", |_| oven.store(&guest))
+}
+
+impl Oven<'_> {
+    fn shape(&self) -> Shape {
+        Shape { memory_bytes: self.args.memory, cpus: self.args.cpus }
+    }
+
+    fn boot(&self, scratch: Option<&Path>) -> Result<Guest<'_>> {
+        let memory = Scratch::new(&self.status.store)?;
+        let Self { kernel, initramfs, roots, executor, .. } = self;
+        let files = BootFiles { kernel, initramfs, roots, scratch, memory: &memory.path };
+        let vm = step("Booting", |_| {
+            executor.block_on(direct::boot(self.status, self.shape(), files, self.args.tag.as_str()))
+        })?;
+        Ok(Guest { executor, vm, memory })
+    }
+
+    /// Runs the `--run` commands in a guest of their own, and packs what they changed as a further
+    /// read-only layer of the root. So it takes no guest RAM, and they leave no process behind.
+    fn build_root_layer(&self, cache: &Cache) -> Result<tempfile::TempPath> {
+        let disk = Scratch::new(&self.status.store)?;
+        disk.file.set_len(SCRATCH_DISK_BYTES)?;
+        let mkfs =
+            forkd_vmm::host::find_program("mkfs.ext4").context("--run needs mkfs.ext4; install e2fsprogs")?;
+        let options = [
+            "-qF",
+            "-m0",
+            "-O",
+            "^has_journal,^resize_inode,sparse_super2",
+            "-E",
+            "nodiscard,lazy_itable_init=1",
+        ];
+        let made = Command::new(mkfs).args(options).arg(&disk.path).output()?;
+        ensure!(made.status.success(), "mkfs.ext4 failed: {}", String::from_utf8_lossy(&made.stderr).trim());
+
+        let guest = self.boot(Some(&disk.path))?;
+        guest.configure(self.args, false)?;
+        prepare::run_commands(&guest, self.args)?;
+        step("Adding the changes to the root image", |_| {
+            let channel = guest.vm.agent().start(direct::job(Program::ExportChanges));
+            let mut archive = JobOutput { executor: &self.executor, channel, unread: io::Cursor::default() };
+            let layer = cache.layer_from(&mut archive)?;
+            io::copy(&mut archive, &mut io::sink())?;
+            anyhow::Ok(layer)
+        })
+    }
+
+    fn store(&self, guest: &Guest<'_>) -> Result<()> {
+        let device_state = self.executor.block_on(guest.vm.save_booted())?;
+        let store = Store::open(&self.status.store)?;
+        let roots = self.roots.iter().map(|root| (blob_role::ROOT, root));
+        let files = [(blob_role::KERNEL, &self.kernel), (blob_role::INITRAMFS, &self.initramfs)]
+            .into_iter()
+            .chain(roots);
+        let blobs =
+            files.map(|(role, file)| Ok((role, store.import_blob(file)?))).collect::<Result<Vec<_>>>()?;
+
+        let mut layer = store.begin_layer(None, self.args.memory)?;
+        copy_sparse(&guest.memory.file, &mut layer)?;
+        let stored =
+            Stored { machine: Machine::here(&self.status.engine(), self.shape()), running_jobs: false };
+        let references = blobs.iter().map(|(role, blob)| blob.reference(role)).collect();
+        let chain = layer.commit(&device_state, references, stored.to_value())?;
+        let created_unix_ms = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?;
+        Ok(store.create_tag(
+            &self.args.tag,
+            &Tag { layer: chain.id(), created_unix_ms, meta: serde_json::json!({}) },
+        )?)
+    }
+}
+
+fn copy_sparse(memory: &File, layer: &mut LayerWriter) -> Result<()> {
+    let mut buffer = vec![0; 1 << 20];
+    let mut offset = 0;
+    loop {
+        let start = match lseek(memory, offset, Whence::SeekData) {
+            Err(nix::Error::ENXIO) => return Ok(()),
+            found => found?.cast_unsigned() / forkd_store::PAGE_SIZE * forkd_store::PAGE_SIZE,
+        };
+        let count = memory.read_at(&mut buffer, start).context("cannot read the guest's memory")?;
+        layer.put(start, &buffer[..count])?;
+        offset = (start + count as u64).cast_signed();
+    }
+}
+
+impl Guest<'_> {
+    /// Sets the image's defaults. A `--run` may be what makes the user or the directory, so those
+    /// two wait for the `final` guest.
+    fn configure(&self, args: &Args, r#final: bool) -> Result<()> {
+        let config = ImageConfig {
+            env: args
+                .variables()?
+                .into_iter()
+                .map(|(name, value)| (ByteBuf::from(name), ByteBuf::from(value)))
+                .collect(),
+            cwd: args
+                .workdir
+                .as_ref()
+                .filter(|_| r#final)
+                .map(|dir| ByteBuf::from(dir.as_os_str().as_bytes())),
+            user: args.user.clone().filter(|_| r#final),
+            runtime: Vec::new(),
+        };
+        self.executor.block_on(self.vm.agent().request(Request::Configure(config)))?;
+        Ok(())
+    }
+
+    /// Runs one job of each kind, so that every fork finds the shell in memory and the interpreter
+    /// started. An image may lack either, but its user and directory must exist.
+    fn rehearse(&self) -> Result<()> {
+        for program in [Program::Script(ByteBuf::from(":")), Program::Eval(ByteBuf::from("0"))] {
+            let channel = self.vm.agent().start(direct::job(program));
+            if let (Outcome::Exit { status: 125, .. }, [_, complaint]) =
+                self.executor.block_on(channel.output(4096))?
+            {
+                let complaint = String::from_utf8_lossy(&complaint);
+                bail!(
+                    "no job can start in this image: {}",
+                    forkd_fs::one_line(complaint.trim().trim_start_matches("forkd: "))
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Workbench for Guest<'_> {
+    fn pid(&self) -> Result<u32> {
+        Ok(self.vm.pid())
+    }
+
+    fn perform(&self, task: Task<'_>, let_go: &mut dyn FnMut() -> bool) -> Result<u8> {
+        let job = match task {
+            Task::Eval(code) => direct::job(Program::Eval(ByteBuf::from(code))),
+            Task::Command { arguments, as_root } => JobSpec {
+                user: as_root.then(|| "0:0".into()),
+                ..direct::job(Program::Command(arguments.into_iter().map(ByteBuf::from).collect()))
+            },
+        };
+        let channel = self.vm.agent().start(job);
+        self.executor.block_on(async {
+            let mut ticks = tokio::time::interval(TICK);
+            loop {
+                tokio::select! {
+                    event = channel.next() => match event? {
+                        ChannelEvent::Data(lane, bytes) => {
+                            let _ = io::stderr().write_all(&bytes);
+                            channel.consumed(lane, u64::MAX);
+                        }
+                        ChannelEvent::Finished(Outcome::Exit { status, .. }) => return Ok(status),
+                        other => bail!("the guest answered with {other:?}"),
+                    },
+                    _ = ticks.tick() => if let_go() { channel.signal(libc::SIGURG) },
+                }
+            }
+        })
+    }
+}
+
+impl Drop for Guest<'_> {
+    fn drop(&mut self) {
+        self.executor.block_on(self.vm.stop("the bake is over"));
+    }
+}
+
+/// A job's stdout. It ends with an error unless the job succeeds.
+struct JobOutput<'a> {
+    executor: &'a Runtime,
+    channel: Channel,
+    unread: io::Cursor<Vec<u8>>,
+}
+
+impl Read for JobOutput<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.unread.position() == self.unread.get_ref().len() as u64 {
+            match self.executor.block_on(self.channel.next()).map_err(io::Error::other)? {
+                ChannelEvent::Data(lane, bytes) => {
+                    self.channel.consumed(lane, u64::MAX);
+                    match lane {
+                        Lane::Stdout => self.unread = io::Cursor::new(bytes),
+                        Lane::Stderr => io::stderr().write_all(&bytes)?,
+                    }
+                }
+                ChannelEvent::Finished(Outcome::Exit { status: 0, .. }) => return Ok(0),
+                other => {
+                    return Err(io::Error::other(format!("the guest could not send its changes: {other:?}")));
+                }
+            }
+        }
+        self.unread.read(buffer)
+    }
+}

@@ -1,0 +1,100 @@
+//! `forkd bake`: boot, prepare, snapshot. The tag is made last, so a failed bake leaves none.
+
+mod base;
+mod layer;
+mod prepare;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::ArgGroup;
+use forkd_fs::units::{format_size, parse_size};
+use forkd_store::Name;
+
+use crate::client::Tree;
+
+/// Debian's kernel needs about this much to reach its init.
+const LEAST_MEMORY: u64 = 128 << 20;
+
+#[derive(clap::Parser)]
+#[command(group = ArgGroup::new("source").required(true))]
+pub struct Args {
+    /// The new snapshot's name
+    tag: Name,
+    /// Start from Debian 12 with these packages
+    #[arg(long, group = "source", value_name = "PKG,PKG", value_delimiter = ',')]
+    debian: Option<Vec<String>>,
+    /// Start from a directory or a tar archive
+    #[arg(long, group = "source", value_name = "DIR|TAR")]
+    rootfs: Option<PathBuf>,
+    /// Start from a snapshot, and store only what changes
+    #[arg(long, group = "source", value_name = "TAG", conflicts_with_all = ["memory", "cpus", "kernel"])]
+    from: Option<String>,
+    /// A shell command, run as root, whose files become part of the image; may be repeated
+    #[arg(long, value_name = "CMD")]
+    run: Vec<OsString>,
+    /// A shell command to leave running; the bake goes on once it ends or the guest is idle
+    #[arg(long, value_name = "CMD")]
+    start: Vec<OsString>,
+    /// Python code to run in the interpreter that `eval` will use
+    #[arg(long, value_name = "CODE")]
+    warm: Vec<OsString>,
+    /// The RAM of this guest and all its descendants; only what is used is stored
+    #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = memory)]
+    memory: u64,
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=32))]
+    cpus: u8,
+    /// A vmlinux or bzImage in place of Debian's kernel
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// A variable for every job
+    #[arg(long, value_name = "NAME=VALUE")]
+    env: Vec<OsString>,
+    /// Where jobs start
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Who runs jobs, `--start` and `--warm`
+    #[arg(long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+}
+
+fn memory(text: &str) -> Result<u64> {
+    let bytes = parse_size(text)?;
+    let size = format_size(bytes);
+    ensure!(bytes >= LEAST_MEMORY, "{size} is too little memory to boot; give at least 128M");
+    ensure!(bytes <= forkd_store::MAX_MEMORY_BYTES, "{size} is more than a snapshot can hold");
+    Ok(bytes.next_multiple_of(2 << 20))
+}
+
+impl Args {
+    /// Each `--env`, as a name and a value.
+    fn variables(&self) -> Result<Vec<(&[u8], &[u8])>> {
+        let split = self.env.iter().map(|assignment| {
+            let bytes = assignment.as_bytes();
+            let at = bytes.iter().position(|byte| *byte == b'=').filter(|at| *at > 0);
+            at.map(|at| (&bytes[..at], &bytes[at + 1..])).context("--env takes NAME=VALUE")
+        });
+        split.collect()
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let tree = Tree::open()?;
+    let tag = args.tag.as_str();
+    let path = tree.root.join(tag);
+    ensure!(
+        !tree.has(tag),
+        "the snapshot {tag} exists; choose another name, or `rm -rf {}` first",
+        path.display()
+    );
+    args.variables()?;
+    match &args.from {
+        Some(parent) => layer::bake(&tree, parent, args)?,
+        None => base::bake(&tree.status, args)?,
+    }
+    let bytes = tree.snapshot(tag)?.info()?["layer_bytes"].as_u64().unwrap_or(0);
+    eprintln!("Baked {} ({} of memory stored)", path.display(), format_size(bytes));
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! Machines that this process runs itself, with no daemon: for baking, and as the benchmark's
+//! baselines. They die with it.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use forkd_fs::Status;
+use forkd_vmm::process::LocalLauncher;
+use forkd_vmm::wire::{JobSpec, Program};
+use forkd_vmm::{BootFiles, Console, Shape, Site, Vm};
+
+/// A file on the store's disk with no name, so that nothing is left however this process ends.
+pub struct Scratch {
+    pub file: File,
+    /// How other processes reach it.
+    pub path: PathBuf,
+}
+
+impl Scratch {
+    pub fn new(dir: &Path) -> Result<Self> {
+        let file =
+            tempfile::tempfile_in(dir).with_context(|| format!("cannot make a temporary file in {dir:?}"))?;
+        Ok(Self { path: format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into(), file })
+    }
+}
+
+pub fn site(status: &Status) -> Site {
+    Site {
+        engine: status.engine(),
+        launcher: Arc::new(LocalLauncher),
+        run_dir: status.run_dir.clone(),
+        track_writes: false,
+    }
+}
+
+/// A job with the image's defaults.
+pub fn job(program: Program) -> JobSpec {
+    JobSpec {
+        name: "direct".into(),
+        program,
+        env: Vec::new(),
+        cwd: None,
+        user: None,
+        timeout_ms: None,
+        stdin: false,
+        terminal: None,
+    }
+}
+
+/// Boots a guest and waits for its agent.
+pub async fn boot(status: &Status, shape: Shape, files: BootFiles<'_>, name: &str) -> Result<Vm> {
+    let (console, patience) = (Console::default(), status.limits.start_timeout());
+    let vm = Vm::boot(&site(status), shape, files, name, console.clone()).await?;
+    let failure = match tokio::time::timeout(patience, vm.agent().ready()).await {
+        Ok(Ok(_)) => {
+            // The greeting waited out the boot, so the time in it is old.
+            vm.sync_clock();
+            return Ok(vm);
+        }
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => format!("it did not answer within {patience:?} (see `forkd mount --start-timeout`)"),
+    };
+    vm.stop(&failure).await;
+    let text = String::from_utf8_lossy(&console.contents()).into_owned();
+    let lines: Vec<String> = text.lines().map(|line| format!("\n  {}", forkd_fs::one_line(line))).collect();
+    let short = ["Out of memory", "out of memory", "deadlocked on memory", "No space left"]
+        .iter()
+        .any(|sign| text.contains(sign));
+    let hint = if short { "\nIt ran out of memory; raise --memory." } else { "" };
+    Err(anyhow!(
+        "the guest did not boot: {failure}{}{hint}",
+        lines[lines.len().saturating_sub(15)..].concat()
+    ))
+}
+
+/// The CPU time that a process has used.
+pub fn cpu_time(pid: u32) -> Result<Duration> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.cast_signed()));
+    Ok(clock.and_then(nix::time::clock_gettime).context("the VMM has ended")?.into())
+}

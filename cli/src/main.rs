@@ -1,0 +1,83 @@
+//! The `forkd` command.
+
+mod bake;
+mod bench;
+mod client;
+mod direct;
+mod doctor;
+mod list;
+mod maintain;
+mod mount;
+mod progress;
+mod quickstart;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// fork(2) for virtual machines, as a filesystem.
+#[derive(Parser)]
+#[command(
+    name = "forkd",
+    version,
+    after_help = "FORKD_ROOT (default /forkd) tells each command where the tree is."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Mount the tree, bake a Python snapshot and fork ten children
+    Quickstart,
+    /// Mount the tree and start its daemon
+    Mount(mount::MountArgs),
+    /// Stop all sandboxes and unmount the tree
+    Umount(mount::UmountArgs),
+    /// Boot a guest, prepare it and keep it as a snapshot
+    Bake(Box<bake::Args>),
+    /// Show snapshots and sandboxes as a family tree
+    Ls(list::Args),
+    /// Check this host, with a fix for each problem
+    Doctor(doctor::Args),
+    /// Measure forks, jobs, branches and files beside their baselines
+    Bench(bench::Args),
+    /// Remove layers and images that nothing needs
+    Gc(maintain::Args),
+    /// Check every byte in the store
+    Fsck(maintain::Args),
+    #[command(hide = true)]
+    Keeper { store: PathBuf, run_dir: PathBuf },
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    forkd_fs::daemon::raise_descriptor_limit();
+    let outcome = match command {
+        Command::Quickstart => quickstart::run(),
+        Command::Mount(args) => mount::mount(&args),
+        Command::Umount(args) => mount::umount(&args),
+        Command::Bake(args) => bake::run(&args),
+        Command::Ls(args) => list::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Gc(args) => maintain::gc(&args),
+        Command::Fsck(args) => maintain::fsck(&args),
+        Command::Keeper { store, run_dir } => mount::keeper(&store, &run_dir),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("forkd: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Writes a command's result. A reader that has gone, as `head` does, is no error.
+fn print(text: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stdout(), "{}", text.trim_end());
+}

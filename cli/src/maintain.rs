@@ -1,0 +1,64 @@
+//! `forkd gc` and `forkd fsck`. Both are safe beside a running daemon, and need none.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use forkd_fs::units::format_size;
+use forkd_store::Store;
+
+use crate::client::Tree;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The store [default: that of the mounted tree, else as for `mount`]
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    fn open(&self) -> Result<Store> {
+        let mounted = || Tree::open().ok().map(|tree| tree.status.store);
+        let dir = self.store.clone().or_else(mounted).map_or_else(crate::mount::default_store, Ok)?;
+        ensure!(dir.join("format").exists(), "there is no store at {dir:?}; name one with --store");
+        Ok(Store::open(&dir)?)
+    }
+
+    fn report(&self, report: &impl serde::Serialize, problems: &[String], summary: &str) -> Result<()> {
+        let lines: Vec<&str> = problems.iter().map(String::as_str).chain([summary]).collect();
+        crate::print(&if self.json { serde_json::to_string_pretty(report)? } else { lines.join("\n") });
+        Ok(())
+    }
+}
+
+pub fn gc(args: &Args) -> Result<()> {
+    let report = args.open()?.gc()?;
+    let summary = format!(
+        "removed {} layers and {} images, {}",
+        report.layers,
+        report.blobs,
+        format_size(report.bytes)
+    );
+    args.report(&report, &report.unreadable, &summary)?;
+    ensure!(
+        report.unreadable.is_empty(),
+        "nothing is removed while a tag is damaged; rmdir it, and see `forkd fsck`"
+    );
+    Ok(())
+}
+
+pub fn fsck(args: &Args) -> Result<()> {
+    let report = args.open()?.fsck()?;
+    let (tags, layers, blobs, problems) = (report.tags, report.layers, report.blobs, report.problems.len());
+    args.report(
+        &report,
+        &report.problems,
+        &format!("{tags} tags, {layers} layers, {blobs} images: {problems} problems"),
+    )?;
+    ensure!(
+        problems == 0,
+        "the store is damaged; remove the snapshots named above, and bake or branch them again"
+    );
+    Ok(())
+}

@@ -1,0 +1,223 @@
+//! `forkd mount` and `forkd umount`.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use forkd_fs::{Limits, daemon, mounts, units};
+use forkd_image::Cache;
+use forkd_store::Store;
+use forkd_vmm::process::PidFd;
+use forkd_vmm::{Accelerator, Engine, Vmm};
+
+use crate::client::{Tree, default_root};
+
+/// The daemon's log, in the store's directory.
+const LOG: &str = "daemon.log";
+const READY: &str = "ready";
+/// Descriptors that the daemon keeps for its callers and the store.
+const SPARE_DESCRIPTORS: u64 = 512;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum VmmChoice {
+    /// Firecracker where hardware KVM works, else emulated QEMU
+    Auto,
+    Firecracker,
+    Qemu,
+}
+
+#[derive(clap::Parser)]
+pub struct MountArgs {
+    /// Where to mount the tree [default: $FORKD_ROOT, or /forkd]
+    dir: Option<PathBuf>,
+    /// Where snapshots are kept [default: /var/lib/forkd for root, else ~/.local/share/forkd]
+    #[arg(long, value_name = "DIR", env = "FORKD_STORE")]
+    store: Option<PathBuf>,
+    #[arg(long, default_value = "auto", ignore_case = true, env = "FORKD_VMM")]
+    vmm: VmmChoice,
+    /// Stay attached and log to stderr
+    #[arg(long)]
+    foreground: bool,
+    /// The most sandboxes at once [default: what the limit on open files allows]
+    #[arg(long, value_name = "N")]
+    max_sandboxes: Option<usize>,
+    /// The most job output that one sandbox keeps
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = units::parse_size)]
+    max_output: u64,
+    /// How long a guest may take to answer after a boot or a fork
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = patience)]
+    start_timeout: Duration,
+    /// Report readiness, or the error, on stdout
+    #[arg(long, hide = true)]
+    detached: bool,
+}
+
+fn patience(text: &str) -> Result<Duration> {
+    Ok(units::parse_duration(text)?.unwrap_or(Duration::from_secs(u32::MAX.into())))
+}
+
+#[derive(clap::Args)]
+pub struct UmountArgs {
+    /// The tree [default: $FORKD_ROOT, or /forkd]
+    dir: Option<PathBuf>,
+}
+
+pub fn default_store() -> Result<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let system = || nix::unistd::geteuid().is_root().then(|| "/var/lib/forkd".into());
+    let personal = || {
+        Some(
+            variable("XDG_DATA_HOME").or_else(|| Some(variable("HOME")?.join(".local/share")))?.join("forkd"),
+        )
+    };
+    variable("FORKD_STORE")
+        .or_else(system)
+        .or_else(personal)
+        .context("HOME is not set; name a store with --store")
+}
+
+fn select_engine(choice: VmmChoice) -> Result<Engine> {
+    let wanted = match choice {
+        VmmChoice::Auto => None,
+        VmmChoice::Firecracker => Some(Vmm::Firecracker),
+        VmmChoice::Qemu => Some(Vmm::Qemu),
+    };
+    Ok(Engine::select(wanted, Cache::open_default()?.dir(), &|line| eprintln!("{line}"))?)
+}
+
+/// Makes `dir` an empty directory that can be mounted on, and gives its real path.
+fn prepare_mountpoint(dir: &Path) -> Result<PathBuf> {
+    if mounts::is_stale(dir) {
+        mounts::detach(dir)?;
+    }
+    if let Ok(tree) = Tree::at(dir) {
+        bail!("a tree is already mounted at {dir:?}, by process {}", tree.status.pid);
+    }
+    let fix =
+        || format!("make it yours with `sudo install -d -o $USER {}`, or set FORKD_ROOT", dir.display());
+    ensure!(!dir.is_file(), "{dir:?} is a file; the tree needs an empty directory");
+    fs::create_dir_all(dir).with_context(|| format!("cannot make {dir:?} ({})", fix()))?;
+    nix::unistd::access(dir, nix::unistd::AccessFlags::W_OK)
+        .with_context(|| format!("cannot mount on {dir:?} ({})", fix()))?;
+    ensure!(
+        fs::read_dir(dir)?.next().is_none(),
+        "{dir:?} is not empty, and a mount would hide what is in it"
+    );
+    Ok(dir.canonicalize()?)
+}
+
+pub fn mount(args: &MountArgs) -> Result<()> {
+    let outcome = start(args);
+    if let (Err(error), true) = (&outcome, args.detached) {
+        let _ = writeln!(std::io::stdout(), "{error:#}");
+    }
+    outcome
+}
+
+fn start(args: &MountArgs) -> Result<()> {
+    let engine = select_engine(args.vmm)?;
+    let mountpoint = prepare_mountpoint(&args.dir.clone().unwrap_or_else(default_root))?;
+    let store = std::path::absolute(args.store.clone().map_or_else(default_store, Ok)?)?;
+    ensure!(!store.starts_with(&mountpoint), "the store {store:?} cannot be inside the tree");
+    let store = Store::open(&store)?;
+    if engine.accelerator == Accelerator::Tcg {
+        eprintln!("forkd: there is no hardware KVM here, so {}", Engine::EMULATION_WARNING);
+    }
+    let room =
+        daemon::raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / Limits::DESCRIPTORS_PER_SANDBOX;
+    let limits = Limits {
+        max_sandboxes: args.max_sandboxes.unwrap_or(room.min(10_000).try_into()?),
+        max_output_bytes: args.max_output,
+        start_timeout_ms: args.start_timeout.as_millis().try_into()?,
+    };
+    if !args.foreground {
+        return detach(args, &mountpoint, &store, limits);
+    }
+
+    log_to_stderr();
+    std::env::set_current_dir("/")?;
+    let mut keeper = Command::new(std::env::current_exe()?);
+    keeper.arg("keeper");
+    let ready = || {
+        if args.detached {
+            let _ = writeln!(std::io::stdout(), "{READY}");
+        }
+    };
+    Ok(daemon::run(daemon::Config { mountpoint, store, engine, limits, keeper }, ready)?)
+}
+
+/// Starts the daemon in a session of its own, and waits for its word.
+fn detach(args: &MountArgs, mountpoint: &Path, store: &Store, limits: Limits) -> Result<()> {
+    let log = store.dir().join(LOG);
+    let vmm = args.vmm.to_possible_value().context("every choice has a name")?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command
+        .args(["mount", "--foreground", "--detached", "--vmm", vmm.get_name(), "--store"])
+        .args([store.dir(), mountpoint]);
+    command
+        .arg(format!("--max-sandboxes={}", limits.max_sandboxes))
+        .arg(format!("--max-output={}", limits.max_output_bytes));
+    command.arg(format!("--start-timeout={}ms", limits.start_timeout_ms));
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(File::options().append(true).create(true).open(&log)?);
+    // SAFETY: both calls are async-signal-safe, and close nothing before the exec.
+    unsafe {
+        command.pre_exec(|| {
+            // A pipe or lock inherited from the caller would otherwise stay open for good.
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(nix::unistd::setsid().map(drop)?)
+        });
+    }
+    let mut daemon = command.spawn().context("cannot start the daemon")?;
+    let said = daemon.stdout.take().and_then(|output| BufReader::new(output).lines().next()?.ok());
+    if said.as_deref() != Some(READY) {
+        daemon.wait()?;
+        bail!(said.unwrap_or_else(|| format!("the daemon ended before the tree was ready; see {log:?}")));
+    }
+    Ok(())
+}
+
+fn log_to_stderr() {
+    use tracing_subscriber::filter::{LevelFilter, Targets};
+    use tracing_subscriber::prelude::*;
+    let filter = std::env::var("FORKD_LOG").ok().and_then(|filter| filter.parse().ok());
+    let filter = filter.unwrap_or_else(|| Targets::new().with_target("forkd", LevelFilter::INFO));
+    tracing_subscriber::registry()
+        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr))
+        .with(filter)
+        .init();
+}
+
+pub fn keeper(store: &Path, run_dir: &Path) -> Result<()> {
+    log_to_stderr();
+    // The daemon reads the reason for a failed start from stdout.
+    Ok(forkd_fs::keeper::serve(store, run_dir)
+        .inspect_err(|error| drop(writeln!(std::io::stdout(), "{error}")))?)
+}
+
+pub fn umount(args: &UmountArgs) -> Result<()> {
+    let dir = args.dir.clone().unwrap_or_else(default_root);
+    if mounts::is_stale(&dir) {
+        return Ok(mounts::detach(&dir)?);
+    }
+    let status = Tree::at(&dir)?.status;
+    let daemon = PidFd::open(status.pid)
+        .with_context(|| format!("cannot reach the daemon, process {}", status.pid))?;
+    // In a container, or from a copy of `.status`, that number is some other process.
+    let command_line = fs::read(format!("/proc/{}/cmdline", status.pid)).unwrap_or_default();
+    let is_daemon = command_line.split(|byte| *byte == 0).nth(1) == Some(b"mount") && status.run_dir.exists();
+    ensure!(
+        is_daemon,
+        "process {} is not the daemon of {dir:?}; unmount it from where it was mounted",
+        status.pid
+    );
+    daemon.signal(libc::SIGTERM);
+    Ok(tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(daemon.ended())?)
+}

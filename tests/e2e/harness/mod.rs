@@ -1,0 +1,68 @@
+//! Mounts, snapshots and sandboxes for tests.
+
+mod dir;
+mod host;
+
+use std::process::{Command, Output};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+pub use dir::Dir;
+pub use host::{Host, busybox_root, py, shared, smp, tiny, vmm};
+
+/// Only there so that a hang fails instead of lasting for ever; no test is about speed.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// A name that no other test of this run has.
+pub fn unique(prefix: &str) -> String {
+    static LAST: AtomicU32 = AtomicU32::new(0);
+    format!("{prefix}{}", LAST.fetch_add(1, Ordering::Relaxed) + 1)
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happened: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// The errno of an operation that must fail.
+#[track_caller]
+pub fn errno<T: std::fmt::Debug>(result: std::io::Result<T>) -> i32 {
+    result.expect_err("it should have failed").raw_os_error().expect("an errno")
+}
+
+/// Runs a command that must succeed, and gives its stdout.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().expect("the program starts");
+    assert!(status.success(), "{command:?}: {status}\n{}{}", text(&stdout), text(&stderr));
+    text(&stdout)
+}
+
+/// Runs a command that must fail, and gives its stderr.
+#[track_caller]
+pub fn refuse(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().expect("the program starts");
+    assert!(!status.success(), "{command:?} succeeded\n{}{}", text(&stdout), text(&stderr));
+    text(&stderr)
+}
+
+#[track_caller]
+pub fn assert_contains(haystack: &str, needle: &str) {
+    assert!(haystack.contains(needle), "{needle:?} is not in {haystack:?}");
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    std::path::Path::new(&format!("/proc/{pid}")).exists()
+}
+
+pub fn signal(pid: u32, signal: nix::sys::signal::Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.cast_signed()), signal).unwrap();
+}

@@ -1,0 +1,9 @@
+//! End-to-end tests: the real binary, a real mount and real guests.
+//!
+//! `FORKD_TEST_VMM` picks the VMM, `qemu` by default. docs/testing.md has the targets that run these.
+
+mod harness;
+
+mod branching;
+mod forking;
+mod working;
