@@ -1,5 +1,73 @@
+//! `forkd bench`: each figure beside its baseline from the same run. docs/performance.md has the
+//! methods.
+
+mod bare;
+mod branches;
+mod files;
+mod forks;
+mod jobs;
+mod report;
+mod rig;
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+
+use crate::client::Tree;
+use crate::progress::step;
+use report::Report;
+use rig::Rig;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    Forks,
+    Jobs,
+    Branches,
+    Chains,
+    Files,
+}
+
 #[derive(clap::Args)]
-pub struct Args {}
-pub fn run(_: &Args) -> anyhow::Result<()> {
-    anyhow::bail!("x")
+pub struct Args {
+    /// The snapshot to fork [default: the only one, or py311]
+    tag: Option<String>,
+    #[arg(long)]
+    json: bool,
+    /// Which parts to run
+    #[arg(
+        long,
+        value_name = "PART,PART",
+        value_delimiter = ',',
+        default_value = "forks,jobs,branches,chains,files"
+    )]
+    only: Vec<Part>,
+    /// How many children to fork at once
+    #[arg(long, value_name = "N,N", value_delimiter = ',', default_value = "1,10,100", value_parser = clap::value_parser!(u16).range(1..))]
+    children: Vec<u16>,
+    /// Samples of each slow figure; quick ones get more
+    #[arg(long, value_name = "N", default_value = "3", value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let tree = Tree::open()?;
+    let tag = match (&args.tag, &tree.tags()?[..]) {
+        (Some(tag), _) | (None, [tag]) => tag.clone(),
+        (None, _) if tree.has("py311") => "py311".into(),
+        (None, []) => bail!("there is no snapshot to measure; `forkd quickstart` bakes one"),
+        (None, tags) => bail!("name the snapshot to measure: one of {}", tags.join(", ")),
+    };
+    let rig = Rig::new(tree, &tag, args.rounds.into())?;
+    let mut report = Report::new(&rig, &tag);
+    for part in Part::value_variants().iter().filter(|part| args.only.contains(part)) {
+        let report = &mut report;
+        match part {
+            Part::Forks => step("Measuring forks", |_| forks::measure(&rig, &args.children, report)),
+            Part::Jobs => step("Measuring jobs", |_| jobs::measure(&rig, report)),
+            Part::Branches => step("Measuring branch pauses", |_| branches::measure_pauses(&rig, report)),
+            Part::Chains => step("Measuring chains", |_| branches::measure_chains(&rig, report)),
+            Part::Files => step("Measuring guest files", |_| files::measure(&rig, report)),
+        }?;
+    }
+    crate::print(&if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });
+    Ok(())
 }

@@ -1,0 +1,154 @@
+//! The baselines: the same VMM and guest with no daemon, no keeper and no FUSE.
+
+use std::collections::VecDeque;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use forkd_fs::{Limits, Status, Stored, blob_role};
+use forkd_store::{Chain, Store};
+use forkd_vmm::wire::{ByteBuf, MAX_CHUNK, Program, Request};
+use forkd_vmm::{BootFiles, Console, RestoreFiles, Shape, Vm};
+use tokio::runtime::Runtime;
+use tokio::sync::Semaphore;
+
+use super::rig::{Question, timed};
+use crate::direct::{self, Scratch};
+
+pub struct Bare {
+    executor: Runtime,
+    snapshot: Arc<Snapshot>,
+    kernel: PathBuf,
+    initramfs: PathBuf,
+}
+
+struct Snapshot {
+    status: Status,
+    shape: Shape,
+    /// One plain, flat file, in the page cache.
+    memory: Scratch,
+    roots: Vec<PathBuf>,
+    device_state: Vec<u8>,
+    /// As many as the daemon starts at once.
+    starts: Semaphore,
+}
+
+impl Snapshot {
+    async fn restore(&self) -> Result<Vm> {
+        let _slot = self.starts.acquire().await?;
+        let files =
+            RestoreFiles { memory: &self.memory.path, roots: &self.roots, device_state: &self.device_state };
+        let vm =
+            Vm::restore(&direct::site(&self.status), self.shape, files, "bare", Console::default()).await?;
+        tokio::time::timeout(self.status.limits.start_timeout(), vm.agent().ready())
+            .await
+            .context("a bare VMM hung")??;
+        Ok(vm)
+    }
+}
+
+async fn ask(vm: &Vm, question: Question, text: &str) -> Result<()> {
+    let program = if question.file == "eval" { Program::Eval } else { Program::Script };
+    let (_, [answer, complaint]) =
+        vm.agent().start(direct::job(program(ByteBuf::from(text)))).output(4096).await?;
+    let said = String::from_utf8_lossy(if answer.is_empty() { &complaint } else { &answer });
+    ensure!(said == question.answer, "a guest answered {said:?} to {text:?}");
+    Ok(())
+}
+
+impl Bare {
+    pub fn new(status: &Status, store: &Store, chain: &Chain) -> Result<Self> {
+        let memory = Scratch::new(store.dir())?;
+        memory.file.set_len(chain.memory_bytes())?;
+        let mut buffer = vec![0; 1 << 20];
+        for range in chain.data_ranges() {
+            for offset in range.clone().step_by(buffer.len()) {
+                let piece = &mut buffer[..usize::try_from(range.end - offset)?.min(1 << 20)];
+                chain.read_at(offset, piece)?;
+                memory.file.write_all_at(piece, offset)?;
+            }
+        }
+        memory.file.sync_data()?;
+        let only = |role| {
+            Stored::blobs(store, chain, role).pop().with_context(|| format!("the snapshot has no {role}"))
+        };
+        let snapshot = Snapshot {
+            status: status.clone(),
+            shape: Stored::of(chain)?.machine.shape,
+            memory,
+            roots: Stored::blobs(store, chain, blob_role::ROOT),
+            device_state: chain.device_state()?,
+            starts: Semaphore::new(Limits::concurrent_starts()),
+        };
+        let (kernel, initramfs) = (only(blob_role::KERNEL)?, only(blob_role::INITRAMFS)?);
+        Ok(Self { executor: Runtime::new()?, snapshot: Arc::new(snapshot), kernel, initramfs })
+    }
+
+    /// Times `work`, and then stops the machines that it gives.
+    fn time(&self, work: impl Future<Output = Result<Vec<Vm>>>) -> Result<f64> {
+        let (millis, machines) = timed(|| self.executor.block_on(work))?;
+        machines.iter().for_each(|vm| self.executor.block_on(vm.stop("measured")));
+        Ok(millis)
+    }
+
+    /// Milliseconds until `count` restored guests have all answered.
+    pub fn answered(&self, question: Question, count: usize) -> Result<f64> {
+        self.time(async {
+            let start = |snapshot: Arc<Snapshot>| async move {
+                let vm = snapshot.restore().await?;
+                ask(&vm, question, question.text).await.map(|()| vm)
+            };
+            let children: tokio::task::JoinSet<_> =
+                (0..count).map(|_| start(self.snapshot.clone())).collect();
+            children.join_all().await.into_iter().collect()
+        })
+    }
+
+    /// Milliseconds to boot the snapshot's kernel and root, and get the same answer.
+    pub fn cold_boot(&self, question: Question) -> Result<f64> {
+        let Snapshot { status, shape, roots, .. } = &*self.snapshot;
+        // On tmpfs if it can be, as RAM would be: page faults on a disk's file would slow the boot.
+        let free = nix::sys::statvfs::statvfs(&status.run_dir)
+            .map(|space| space.blocks_available() * space.fragment_size());
+        let memory = Scratch::new(if free? > shape.memory_bytes { &status.run_dir } else { &status.store })?;
+        let files = BootFiles {
+            kernel: &self.kernel,
+            initramfs: &self.initramfs,
+            roots,
+            scratch: None,
+            memory: &memory.path,
+        };
+        self.time(async {
+            let vm = direct::boot(status, *shape, files, "cold").await?;
+            ask(&vm, question, question.from_cold).await.map(|()| vec![vm])
+        })
+    }
+
+    /// Milliseconds for the agent's channel to carry `data` in, and as much out, with no file at
+    /// either end.
+    pub fn raw_transfer(&self, data: &[u8]) -> Result<(f64, f64)> {
+        let vm = self.executor.block_on(self.snapshot.restore())?;
+        let carry = async |inwards: bool| {
+            let mut unanswered = VecDeque::new();
+            for chunk in data.chunks(MAX_CHUNK) {
+                let (padding, reply_len) =
+                    if inwards { (chunk, 0) } else { (&[][..], chunk.len().try_into()?) };
+                unanswered.push_back(
+                    vm.agent().request(Request::Ping { padding: ByteBuf::from(padding), reply_len }),
+                );
+                if let Some(oldest) = (unanswered.len() > 8).then(|| unanswered.pop_front()).flatten() {
+                    oldest.await?;
+                }
+            }
+            for reply in unanswered {
+                reply.await?;
+            }
+            Ok(())
+        };
+        let times = [true, false].map(|inwards| timed(|| self.executor.block_on(carry(inwards))));
+        self.executor.block_on(vm.stop("measured"));
+        let [inwards, outwards] = times;
+        Ok((inwards?.0, outwards?.0))
+    }
+}

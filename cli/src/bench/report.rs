@@ -1,0 +1,118 @@
+//! The benchmark's figures and targets, as a table or as JSON.
+
+use std::fmt;
+
+use forkd_vmm::{Accelerator, Machine, host};
+use serde::Serialize;
+
+use super::rig::Rig;
+
+#[derive(Serialize)]
+struct Figure {
+    name: String,
+    value: f64,
+    unit: &'static str,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+#[derive(Serialize)]
+struct Target {
+    #[serde(flatten)]
+    figure: Figure,
+    #[serde(flatten)]
+    bound: Bound,
+    met: bool,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    snapshot: String,
+    question: &'static str,
+    machine: Machine,
+    host_cores: usize,
+    rounds: usize,
+    figures: Vec<Figure>,
+    targets: Vec<Target>,
+    /// What could not be measured with this snapshot, and why.
+    not_measured: Vec<String>,
+}
+
+impl Report {
+    pub fn new(rig: &Rig, tag: &str) -> Self {
+        Self {
+            snapshot: tag.to_owned(),
+            question: rig.question.text,
+            machine: Machine::here(&rig.tree.status.engine(), rig.shape),
+            host_cores: host::cores(),
+            rounds: rig.rounds,
+            figures: Vec::new(),
+            targets: Vec::new(),
+            not_measured: Vec::new(),
+        }
+    }
+
+    /// Records a figure, and gives it back.
+    pub fn figure(&mut self, name: impl Into<String>, value: f64, unit: &'static str) -> f64 {
+        self.figures.push(Figure { name: name.into(), value, unit });
+        value
+    }
+
+    /// Records the median of times in milliseconds, and gives it.
+    pub fn time(&mut self, name: impl Into<String>, samples: Vec<f64>) -> f64 {
+        self.figure(name, median(samples), "ms")
+    }
+
+    pub fn target(&mut self, name: impl Into<String>, value: f64, unit: &'static str, bound: Bound) {
+        let met = match bound {
+            Bound::AtMost(most) => value <= most,
+            Bound::AtLeast(least) => value >= least,
+        };
+        self.targets.push(Target { figure: Figure { name: name.into(), value, unit }, bound, met });
+    }
+
+    pub fn cannot(&mut self, what: &str, why: &str) {
+        self.not_measured.push(format!("{what}: {why}"));
+    }
+}
+
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    (samples[(samples.len() - 1) / 2] + samples[samples.len() / 2]) / 2.0
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let decimals = [100.0, 10.0, 0.1].iter().take_while(|size| self.value.abs() < **size).count();
+        write!(f, "{:58} {:>9.decimals$} {}", self.name, self.value, self.unit)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Machine { vmm, vmm_version, accelerator, shape, cpu, host_kernel, .. } = &self.machine;
+        let mode = if *accelerator == Accelerator::Tcg { "emulated" } else { "KVM" };
+        writeln!(f, "{vmm} {vmm_version}, {mode}; {} x {}; Linux {host_kernel}", self.host_cores, cpu.name)?;
+        let memory = forkd_fs::units::format_size(shape.memory_bytes);
+        writeln!(
+            f,
+            "{}: {memory}, {} vCPU; each child answers `{}`\n",
+            self.snapshot, shape.cpus, self.question
+        )?;
+        self.figures.iter().try_for_each(|figure| writeln!(f, "{figure}"))?;
+        writeln!(f)?;
+        for Target { figure, bound, met } in &self.targets {
+            let bound = match bound {
+                Bound::AtMost(most) => format!("at most {most}"),
+                Bound::AtLeast(least) => format!("at least {least}"),
+            };
+            writeln!(f, "{:72}  {bound:13} {}", figure.to_string(), if *met { "met" } else { "MISSED" })?;
+        }
+        self.not_measured.iter().try_for_each(|line| writeln!(f, "not measured: {line}"))
+    }
+}
