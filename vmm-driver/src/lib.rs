@@ -21,7 +21,7 @@ pub use engine::{Accelerator, Engine, Vmm};
 pub use error::{Error, Result};
 pub use forkd_wire as wire;
 pub use machine::{Machine, Shape};
-pub use memory::{Capture, CaptureMode, PAGE_SIZE, can_track_writes};
+pub use memory::{Capture, CaptureMode, PAGE_SIZE, PageSet, can_track_writes};
 pub use vm::{BootFiles, RestoreFiles, Site, Vm};
 
 /// The guest's init and agent: a static x86-64 program.

@@ -15,7 +15,7 @@ use crate::driver::{self, Driver, Origin, Plan};
 use crate::error::Step;
 use crate::memory::Tracker;
 use crate::process::{Launch, Launcher, PidFd, Process};
-use crate::{Agent, Capture, CaptureMode, Console, Engine, Error, Result, Shape};
+use crate::{Agent, Capture, CaptureMode, Console, Engine, Error, PageSet, Result, Shape};
 
 /// How long a VMM may take over one request.
 const VMM_PATIENCE: Duration = Duration::from_secs(120);
@@ -161,6 +161,17 @@ impl Vm {
     /// Moves a lagging guest clock forward.
     pub fn sync_clock(&self) {
         self.agent.hold(false);
+    }
+
+    /// Stops the host from mapping neighbours along with each page that the guest touches, where it
+    /// can, so that [`Self::touched_pages`] is exact.
+    pub async fn map_pages_singly(&self) {
+        let _ = self.tracker.lock().await.map_pages_singly();
+    }
+
+    /// The pages that a restored guest has read or written. `None` during a capture, or once it is gone.
+    pub fn touched_pages(&self) -> Option<PageSet> {
+        self.tracker.try_lock().ok()?.touched_pages().ok()
     }
 
     /// Kills the process, and waits until all that it held is free. Waiters are given `cause`.

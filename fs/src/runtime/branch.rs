@@ -54,6 +54,7 @@ impl Runtime {
         let guest = source.guest().await?;
         let (runtime, source) = (self.clone(), source.clone());
         let capture = async move {
+            guest.debrief();
             let before = source.jobs.activity();
             let capture = guest.vm.capture(mode).await?;
             let running_jobs = before.running || before != source.jobs.activity();
@@ -108,8 +109,9 @@ impl Runtime {
             false => cause.into(),
         })?;
         *guest.last_capture.lock() = Some((chain.clone(), Reclaim(self.garbage.clone())));
+        let changed = capture.pages().clone();
         capture.keep();
-        self.image_of(chain)
+        self.image_of(chain, guest.image.working_set.clone(), changed)
     }
 
     fn publish(&self, snapshot: &Snapshot, image: Arc<Image>, meta: &Meta) -> Result<Arc<Image>> {

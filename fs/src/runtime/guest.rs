@@ -20,11 +20,18 @@ const LAUNCH_GRACE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Guest {
     pub id: Id,
-    pub vm: Vm,
+    pub vm: Arc<Vm>,
     /// What the VMM maps.
     pub(super) image: Arc<Image>,
     /// The latest durable capture, which the next one builds on.
     pub(super) last_capture: Mutex<Option<(Chain, Reclaim)>>,
+}
+
+impl Guest {
+    /// Comes before anything that would end or blur what this guest has to tell as a scout.
+    pub(super) fn debrief(&self) {
+        self.image.working_set.debrief(&self.vm);
+    }
 }
 
 impl Runtime {
@@ -64,6 +71,9 @@ impl Runtime {
                 }
             }
         };
+
+        let vm = Arc::new(vm);
+        image.working_set.offer(&vm).await;
 
         let patience = self.limits.start_timeout();
         let give_way = async move {

@@ -4,12 +4,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use forkd_store::{Chain, Digest, Store};
-use forkd_vmm::Machine;
+use forkd_vmm::{Machine, PageSet};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, OnceCell, watch};
 use tokio::task::spawn_blocking;
 
 use super::Runtime;
+use super::prefetch::WorkingSet;
 use crate::error::{Error, Result, error};
 use crate::keeper::View;
 
@@ -55,6 +57,9 @@ impl Stored {
 pub(super) struct Image {
     pub chain: Chain,
     pub stored: Stored,
+    pub working_set: Arc<WorkingSet>,
+    /// What a branch captured, until its view has been read ahead.
+    changed: Mutex<PageSet>,
     files: OnceCell<Files>,
     /// After `chain`, so that it rings once the layers are let go.
     reclaim: Reclaim,
@@ -99,6 +104,7 @@ impl Image {
             let view = runtime.keeper.view(self.chain.id()).await;
             let device_state = verify.await??;
             let view = view.map_err(|cause| Error::io("serve the snapshot's memory", cause))?;
+            self.working_set.prefetch(view.path.clone(), &std::mem::take(&mut self.changed.lock()));
             Ok(Files {
                 view,
                 roots: Stored::blobs(&runtime.store, &self.chain, blob_role::ROOT),
@@ -143,10 +149,15 @@ impl Runtime {
         let store = self.store.clone();
         let chain =
             spawn_blocking(move || store.chain(&layer).and_then(|chain| chain.check().map(|()| chain)));
-        self.image_of(chain.await??)
+        self.image_of(chain.await??, Arc::default(), PageSet::default())
     }
 
-    pub(super) fn image_of(&self, chain: Chain) -> Result<Arc<Image>> {
+    pub(super) fn image_of(
+        &self,
+        chain: Chain,
+        working_set: Arc<WorkingSet>,
+        changed: PageSet,
+    ) -> Result<Arc<Image>> {
         let stored = Stored::of(&chain)?;
         stored.machine.check(&self.site.engine)?;
         let mut images = self.images.lock();
@@ -154,8 +165,14 @@ impl Runtime {
             return Ok(image);
         }
         images.retain(|_, image| image.strong_count() > 0);
-        let image =
-            Arc::new(Image { chain, stored, files: OnceCell::new(), reclaim: Reclaim(self.garbage.clone()) });
+        let image = Arc::new(Image {
+            chain,
+            stored,
+            working_set,
+            changed: Mutex::new(changed),
+            files: OnceCell::new(),
+            reclaim: Reclaim(self.garbage.clone()),
+        });
         images.insert(image.chain.id(), Arc::downgrade(&image));
         Ok(image)
     }

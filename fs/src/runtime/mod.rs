@@ -10,6 +10,7 @@ mod image;
 mod job;
 mod jobs;
 mod ports;
+mod prefetch;
 mod sandbox;
 mod snapshot;
 mod spool;

@@ -152,6 +152,7 @@ impl Sandbox {
         });
         async move {
             if let Some(guest) = leftover {
+                guest.debrief();
                 guest.vm.stop("the sandbox was removed or restored").await;
             }
         }

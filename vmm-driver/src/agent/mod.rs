@@ -3,6 +3,8 @@
 mod channel;
 mod pump;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -65,6 +67,11 @@ impl Agent {
         Ok(Ready { inherited: jobs.into_iter().map(inherit).collect(), problems })
     }
 
+    /// Waits until the guest has answered its greeting.
+    pub async fn started(&self) -> Result<()> {
+        self.until(|session| session.is_up().then_some(())).await
+    }
+
     /// Starts a job. The guest must be [ready](Self::ready).
     pub fn start(&self, job: JobSpec) -> Channel {
         self.open(|channel| ToGuest::Start { channel, job })
@@ -95,12 +102,17 @@ impl Agent {
     /// Lets the guest take every job that was sent, and then keeps it silent until the next
     /// connection. There is no need while no job or tunnel is open.
     pub(crate) async fn say_farewell(&self) -> Result<()> {
-        if self.0.session.lock().has_channels() {
-            self.until(|session| session.is_up().then_some(())).await?;
-            self.with(Session::say_farewell);
-            self.until(|session| session.is_down().then_some(())).await?;
+        {
+            let mut session = self.0.session.lock();
+            if !session.needs_farewell() {
+                // Under the same lock, or a job could reach the guest just before the pause.
+                session.hold(true);
+                return Ok(());
+            }
         }
-        Ok(())
+        self.started().await?;
+        self.with(Session::say_farewell);
+        self.until(|session| session.is_down().then_some(())).await
     }
 
     /// A count that rises whenever a job or tunnel stirs.

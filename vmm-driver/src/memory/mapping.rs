@@ -77,6 +77,15 @@ impl Mapping {
 
     /// Every page written since the VMM started. This works on any kernel and consumes nothing.
     pub(super) fn anonymous(&self) -> io::Result<PageSet> {
+        self.select(|entry| entry & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED) != 0 && entry & PAGEMAP_FILE == 0)
+    }
+
+    /// Every page that is mapped, read or written.
+    pub(super) fn present(&self) -> io::Result<PageSet> {
+        self.select(|entry| entry & PAGEMAP_PRESENT != 0)
+    }
+
+    fn select(&self, wanted: impl Fn(u64) -> bool) -> io::Result<PageSet> {
         const BATCH: u64 = 32 << 20;
         let mut pages = PageSet::default();
         let mut entries = vec![0; to_usize(BATCH / PAGE_SIZE * 8)];
@@ -87,8 +96,7 @@ impl Mapping {
                 self.space.pagemap.read_exact_at(entries, start / PAGE_SIZE * 8)?;
                 for (address, entry) in (start..).step_by(to_usize(PAGE_SIZE)).zip(entries.as_chunks::<8>().0)
                 {
-                    let entry = u64::from_ne_bytes(*entry);
-                    if entry & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED) != 0 && entry & PAGEMAP_FILE == 0 {
+                    if wanted(u64::from_ne_bytes(*entry)) {
                         pages.push(region.offsets(address..address + PAGE_SIZE));
                     }
                 }

@@ -15,7 +15,7 @@ use tokio::sync::OwnedMutexGuard;
 pub(crate) use kernel::USERFAULTFD_FLAGS;
 pub use kernel::can_track_writes;
 use mapping::Mapping;
-use pages::PageSet;
+pub use pages::PageSet;
 
 use crate::process::AddressSpace;
 
@@ -69,6 +69,20 @@ impl Tracker {
         }
     }
 
+    fn located(&mut self) -> io::Result<&mut Mapping> {
+        self.mapping.locate(self.pid, &self.file, self.size)?;
+        Ok(&mut self.mapping)
+    }
+
+    /// Registering for tracking turns off fault-around. Nothing is protected until the first scan.
+    pub(crate) fn map_pages_singly(&mut self) -> io::Result<()> {
+        self.located()?.track()
+    }
+
+    pub(crate) fn touched_pages(&mut self) -> io::Result<PageSet> {
+        self.located()?.present()
+    }
+
     /// The pages written since the last call, or `None` if there is no telling.
     fn take_written(&mut self, skip_file: bool) -> Option<PageSet> {
         if self.tracking != Tracking::On {
@@ -116,9 +130,8 @@ pub struct Capture {
 impl Capture {
     /// Does all that can be done while the guest runs.
     pub(crate) fn begin(mut tracker: OwnedMutexGuard<Tracker>, mode: CaptureMode) -> io::Result<Self> {
-        let Tracker { mapping, pid, file, size, .. } = &mut *tracker;
-        mapping.locate(*pid, file, *size)?;
-        let image = MmapOptions::new().len(to_usize(*size)).no_reserve_swap().map_anon()?;
+        tracker.located()?;
+        let image = MmapOptions::new().len(to_usize(tracker.size)).no_reserve_swap().map_anon()?;
         // Huge pages would fill 2 MiB for each scattered page.
         let _ = image.advise(memmap2::Advice::NoHugePage);
         if mode != CaptureMode::Full {
@@ -167,6 +180,10 @@ impl Capture {
         self.tracker.mapping.copy(pages, &mut self.image)?;
         self.pages.add(pages);
         Ok(())
+    }
+
+    pub fn pages(&self) -> &PageSet {
+        &self.pages
     }
 
     /// The captured runs of pages, with their offsets, in ascending order.

@@ -6,7 +6,7 @@ use super::PAGE_SIZE;
 
 /// Page-aligned ranges of guest memory, as offsets into its flat image: sorted, and not touching.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct PageSet(Vec<Range<u64>>);
+pub struct PageSet(Vec<Range<u64>>);
 
 impl PageSet {
     /// Adds a range that starts no earlier than any added before.
@@ -17,18 +17,18 @@ impl PageSet {
         }
     }
 
-    pub(crate) fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         let mut ranges = std::mem::take(&mut self.0);
         ranges.extend_from_slice(&other.0);
         ranges.sort_by_key(|range| range.start);
         ranges.into_iter().for_each(|range| self.push(range));
     }
 
-    pub(crate) fn ranges(&self) -> &[Range<u64>] {
+    pub fn ranges(&self) -> &[Range<u64>] {
         &self.0
     }
 
-    pub(crate) fn count(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         self.0.iter().map(|range| (range.end - range.start) / PAGE_SIZE).sum()
     }
 }
