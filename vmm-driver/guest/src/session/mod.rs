@@ -29,6 +29,8 @@ const TOLERATED_LAG: Duration = Duration::from_millis(20);
 enum Phase {
     /// Booted, and not yet greeted.
     Unnamed,
+    /// Greeted for the first time. It is no fork, so no hook runs: every fork would share what it did.
+    Booted,
     Reseeding {
         deadline: Instant,
     },
@@ -72,8 +74,11 @@ impl Session {
         tolerate(sys::reseed_kernel(&self.random_device, &hello.entropy).step("reseed the kernel"));
         guest.name_files.write(&hello.hostname);
         evaluator.reseed();
-        let reseeding = Phase::Reseeding { deadline: Instant::now() + STEP_LIMIT };
-        if let Phase::Hooks(hooks) = std::mem::replace(&mut self.phase, reseeding) {
+        let next = match self.phase {
+            Phase::Unnamed => Phase::Booted,
+            _ => Phase::Reseeding { deadline: Instant::now() + STEP_LIMIT },
+        };
+        if let Phase::Hooks(hooks) = std::mem::replace(&mut self.phase, next) {
             hooks.cancel(guest);
         }
         self.id = Some(hello.session);
@@ -84,7 +89,7 @@ impl Session {
         match &self.phase {
             Phase::Reseeding { deadline } => Some(*deadline),
             Phase::Hooks(hooks) => hooks.deadline(),
-            Phase::Unnamed | Phase::Ready => None,
+            Phase::Unnamed | Phase::Booted | Phase::Ready => None,
         }
     }
 
@@ -104,9 +109,12 @@ impl Session {
             }
             self.phase = Phase::Hooks(Hooks::find());
         }
-        if let Phase::Hooks(hooks) = &mut self.phase
-            && hooks.advance(guest, &mut self.problems)
-        {
+        let done = match &mut self.phase {
+            Phase::Booted => true,
+            Phase::Hooks(hooks) => hooks.advance(guest, &mut self.problems),
+            Phase::Unnamed | Phase::Reseeding { .. } | Phase::Ready => false,
+        };
+        if done {
             self.phase = Phase::Ready;
             link.send(&ToHost::Ready { problems: std::mem::take(&mut self.problems) });
         }
