@@ -90,14 +90,15 @@ fn select_engine(choice: VmmChoice) -> Result<Engine> {
     Ok(Engine::select(wanted, Cache::open_default()?.dir(), &|line| eprintln!("{line}"))?)
 }
 
-/// Makes `dir` an empty directory that can be mounted on, and gives its real path.
-fn prepare_mountpoint(dir: &Path) -> Result<PathBuf> {
+/// Makes `dir` an empty directory that `store` can be mounted on, and gives its real path.
+fn prepare_mountpoint(dir: &Path, store: &Path) -> Result<PathBuf> {
     if mounts::is_stale(dir) {
         mounts::detach(dir)?;
     }
     if let Ok(tree) = Tree::at(dir) {
         bail!("a tree is already mounted at {dir:?}, by process {}", tree.status.pid);
     }
+    daemon::check_unclaimed(store)?;
     let fix =
         || format!("make it yours with `sudo install -d -o $USER {}`, or set FORKD_ROOT", dir.display());
     ensure!(!dir.is_file(), "{dir:?} is a file; the tree needs an empty directory");
@@ -121,8 +122,8 @@ pub fn mount(args: &MountArgs) -> Result<()> {
 
 fn start(args: &MountArgs) -> Result<()> {
     let engine = select_engine(args.vmm)?;
-    let mountpoint = prepare_mountpoint(&args.dir.clone().unwrap_or_else(default_root))?;
     let store = std::path::absolute(args.store.clone().map_or_else(default_store, Ok)?)?;
+    let mountpoint = prepare_mountpoint(&args.dir.clone().unwrap_or_else(default_root), &store)?;
     ensure!(!store.starts_with(&mountpoint), "the store {store:?} cannot be inside the tree");
     let store = Store::open(&store)?;
     if engine.accelerator == Accelerator::Tcg {

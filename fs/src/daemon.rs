@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use forkd_store::Store;
 use forkd_vmm::Engine;
+use forkd_vmm::process::PidFd;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -45,13 +46,14 @@ pub fn run(config: Config, ready: impl FnOnce()) -> Result<()> {
     let served = executor.block_on(async {
         let spool = run_dir.store.join(SPOOL);
         let runtime = Runtime::start(store, engine, limits, &run_dir.path, spool, keeper.0.id())?;
-        serve(&mountpoint, runtime, ready).await
+        let keeper = PidFd::open(keeper.0.id()).map_err(|cause| Error::io("watch the keeper", cause))?;
+        serve(&mountpoint, runtime, keeper, ready).await
     });
     executor.shutdown_background();
     served
 }
 
-async fn serve(mountpoint: &Path, runtime: Arc<Runtime>, ready: impl FnOnce()) -> Result<()> {
+async fn serve(mountpoint: &Path, runtime: Arc<Runtime>, keeper: PidFd, ready: impl FnOnce()) -> Result<()> {
     let listen = |kind| signal(kind).map_err(|cause| Error::io("listen for signals", cause));
     let [mut terminate, mut interrupt, mut hangup] =
         [listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?];
@@ -61,20 +63,32 @@ async fn serve(mountpoint: &Path, runtime: Arc<Runtime>, ready: impl FnOnce()) -
     std::thread::spawn(move || ended.send(session.run()));
     tracing::info!(?mountpoint, "serving");
     ready();
+    let mut outcome = Ok(());
     let still_mounted = tokio::select! {
+        // Its guests have gone with it, and no other can start.
+        _ = keeper.ended() => {
+            outcome = Err(error!(EIO, "the keeper has died, and with it every sandbox; mount again"));
+            tracing::error!("the keeper has died");
+            true
+        }
         _ = unmounted => false,
         _ = terminate.recv() => true,
         _ = interrupt.recv() => true,
         _ = hangup.recv() => true,
     };
     runtime.shut_down().await;
-    if still_mounted { mounts::detach(mountpoint) } else { Ok(()) }
+    if still_mounted { mounts::detach(mountpoint).and(outcome) } else { outcome }
 }
 
 /// Lets this process open as many files as it may, and says how many that is.
 pub fn raise_descriptor_limit() -> u64 {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
+}
+
+/// Fails if a daemon serves `store`.
+pub fn check_unclaimed(store: &Path) -> Result<()> {
+    if store.join(LOCK).exists() { claim(store).map(drop) } else { Ok(()) }
 }
 
 fn claim(store: &Path) -> Result<File> {
