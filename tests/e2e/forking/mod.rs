@@ -1,1 +1,14 @@
-//! Tests.
+//! Mounting, baking, forking and running jobs.
+
+mod bad_bakes;
+mod baking;
+mod control;
+mod directories;
+mod eval;
+mod exec;
+mod first_run;
+mod inheritance;
+mod mounting;
+mod reading;
+mod support;
+mod waiting;

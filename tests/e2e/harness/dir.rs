@@ -112,7 +112,7 @@ impl Dir {
     /// A new job beside the queue.
     #[track_caller]
     pub fn new_job(&self, name: &str) -> Self {
-        self.check("mkdir", fs::create_dir(self.job(name).path));
+        self.check("mkdir", fs::create_dir(&self.job(name).path));
         self.job(name)
     }
 

@@ -1,0 +1,62 @@
+//! Code written to `eval`.
+
+use super::support::{assert_ends, begin};
+use crate::harness::py;
+
+#[test]
+fn eval_behaves_like_a_prompt() {
+    let sandbox = py().fork();
+    assert_eq!(sandbox.eval("x = 20"), "");
+    assert_eq!(sandbox.eval("def f():\n    return x + 1\nprint('é')\nstr(f() * 2)"), "é\n'42'\n");
+    assert_eq!(sandbox.eval("None"), "");
+    for (code, status, reason, complaint) in [
+        ("x += 1\n1 / 0", 1, "exited", "ZeroDivisionError"),
+        ("x += 100\nif", 1, "exited", "SyntaxError"),
+        ("raise SystemExit(4)", 4, "exited", ""),
+        ("input()", 1, "exited", "EOFError"),
+        ("", 125, "empty", "nothing was written"),
+    ] {
+        sandbox.write("eval", code);
+        assert_ends(&sandbox, status, reason, complaint);
+    }
+    assert_eq!(sandbox.eval("x"), "21\n");
+
+    // It shares the queue with `exec`.
+    sandbox.write("exec", "echo shell >/note");
+    sandbox.write("eval", "import os\nprint(open('/note').read().strip())\n_ = os.system('echo child')");
+    assert_eq!(sandbox.answer(), "shell\nchild\n");
+
+    sandbox.eval("import sys\n_ = sys.stdout.buffer.write(bytes(range(256)) * 1000)");
+    let expected: Vec<u8> = (0..=255).cycle().take(256_000).collect();
+    assert!(std::fs::read(sandbox.join("stdout")).unwrap() == expected);
+}
+
+#[test]
+fn an_interrupted_eval_keeps_its_variables() {
+    let sandbox = py().fork();
+    sandbox.eval("import time\nx = 'kept'");
+    sandbox.ctl("timeout 300ms");
+    sandbox.write("eval", "while True: pass");
+    sandbox.ctl("timeout max");
+    assert_ends(&sandbox, 124, "timeout", "timed out");
+
+    begin(&sandbox, "eval", "print('started')\ntime.sleep(1000)");
+    sandbox.ctl("kill INT");
+    assert_ends(&sandbox, 130, "signal", "KeyboardInterrupt");
+    assert_eq!(sandbox.eval("x"), "'kept'\n");
+}
+
+#[test]
+fn a_lost_interpreter_is_reported_and_replaced() {
+    let sandbox = py().fork();
+    sandbox.eval("import time\nx = 1");
+    sandbox.ctl("timeout 2s");
+    sandbox.write("eval", "while True:\n    try: time.sleep(1000)\n    except BaseException: pass");
+    sandbox.ctl("timeout max");
+    assert_ends(&sandbox, 124, "timeout", "ignored the interrupt");
+    assert_eq!(sandbox.eval("'x' in globals()"), "False\n");
+
+    sandbox.write("eval", "import os\nos._exit(5)");
+    assert_ends(&sandbox, 5, "exited", "the interpreter");
+    assert_eq!(sandbox.exec("echo fine"), "fine\n");
+}
