@@ -8,7 +8,7 @@ mod terminal;
 
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
@@ -107,8 +107,7 @@ fn run() -> Result<i32, String> {
     }
     thread::spawn(move || forward(&signals, ctl, streams));
     if let Some(stdin) = stdin {
-        // A job may stop reading whenever it likes.
-        thread::spawn(move || copy(io::stdin().as_fd(), stdin.as_fd()));
+        thread::spawn(move || supply(&stdin));
     }
     let errors = thread::spawn(move || deliver(&stderr, io::stderr().as_fd()));
     deliver(&stdout, io::stdout().as_fd());
@@ -177,6 +176,20 @@ fn forward(signals: &SigSet, mut ctl: File, streams: Streams) {
         }
         // The job may have just ended.
         let _ = ctl.write_all(command.as_bytes());
+    }
+}
+
+/// Fails while `to` is still open, so that the job never takes part of its input for the whole.
+fn supply(to: &File) {
+    use nix::errno::Errno::{EBADF, EDQUOT, EIO, EISDIR, EPIPE};
+    let typed = io::stdin().is_terminal();
+    match copy(io::stdin().as_fd(), to.as_fd()) {
+        // A job may stop reading whenever it likes, and a caller may leave its input unreadable.
+        Ok(()) | Err(EPIPE | EBADF | EISDIR) => {}
+        // The terminal has hung up.
+        Err(EIO) if typed => {}
+        Err(EDQUOT) => fail("no room for input: the sandbox's jobs hold all that --max-output allows"),
+        Err(error) => fail(&format!("cannot pass on the input: {}", error.desc())),
     }
 }
 
