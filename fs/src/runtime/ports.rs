@@ -96,6 +96,8 @@ async fn accept(listener: Arc<TcpListener>, sandbox: Weak<Sandbox>, port: u16) {
 }
 
 async fn tunnel(mut client: TcpStream, sandbox: &Sandbox, port: u16) -> Result<()> {
+    // Whatever cuts the stream short resets it, so that the client cannot take it for a whole one.
+    reset_on_close(&client, true);
     let channel = sandbox.guest().await?.vm.agent().connect(port);
     let _ = client.set_nodelay(true);
     let (from_client, to_client) = client.split();
@@ -103,12 +105,13 @@ async fn tunnel(mut client: TcpStream, sandbox: &Sandbox, port: u16) -> Result<(
         outcome = download(&channel, to_client) => outcome,
         () = upload(from_client, &channel) => Ok(()),
     };
-    if outcome.is_err() {
-        // A reset, so that the client cannot take a cut stream for a whole one.
-        let abort = libc::linger { l_onoff: 1, l_linger: 0 };
-        let _ = nix::sys::socket::setsockopt(&client, nix::sys::socket::sockopt::Linger, &abort);
-    }
+    reset_on_close(&client, outcome.is_err());
     outcome
+}
+
+fn reset_on_close(client: &TcpStream, reset: bool) {
+    let linger = libc::linger { l_onoff: reset.into(), l_linger: 0 };
+    let _ = nix::sys::socket::setsockopt(client, nix::sys::socket::sockopt::Linger, &linger);
 }
 
 /// Completes only if the client's connection breaks.
