@@ -19,6 +19,8 @@ const PASSING_SIGNALS: [i32; 5] =
     [libc::SIGCHLD, libc::SIGWINCH, libc::SIGURG, libc::SIGPROF, libc::SIGVTALRM];
 /// The kernel sends one interrupt a request, so a graver signal after a passing one must be looked for.
 const RECHECK: Duration = Duration::from_millis(50);
+/// How long a call that is expected to finish may keep a caller that wants to leave.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// How a call takes a signal.
 #[derive(Clone, Copy)]
@@ -67,7 +69,7 @@ impl Calls {
             let give_up = async {
                 let _ = interrupted.await;
                 if let Patience::Some = patience {
-                    sleep(Duration::from_secs(1)).await;
+                    sleep(GRACE).await;
                 }
                 while has_only_passing_signals(caller) {
                     sleep(RECHECK).await;
@@ -85,6 +87,21 @@ impl Calls {
 
     pub(super) fn interrupt(&self, id: RequestId) {
         self.waiting.lock().remove(&id);
+    }
+}
+
+/// Completes once `thread` is found to be exiting. It closes its files then, takes no more signals,
+/// and has no use for an answer.
+pub(super) async fn exiting(thread: u32) {
+    const PF_EXITING: u32 = 4;
+    loop {
+        sleep(GRACE).await;
+        let stat = std::fs::read(format!("/proc/{thread}/stat")).unwrap_or_default();
+        let stat = String::from_utf8_lossy(&stat);
+        let flags = stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(6)?.parse::<u32>().ok());
+        if flags.is_some_and(|flags| flags & PF_EXITING != 0) {
+            return;
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use fuser::{
     ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use super::calls::is_ready;
+use super::calls::{exiting, is_ready};
 use super::{NEVER, State, TreeFs, file_attr, file_type};
 use crate::error::{Result, error};
 use crate::tree::{Attributes, Listed, NewNode, OpenFile, Space, Update};
@@ -295,7 +295,15 @@ impl Filesystem for TreeFs {
     }
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        self.on_file(request, handle, |file| async move { file.flush().await }, done(reply));
+        let caller = request.pid();
+        let flush = |file: Arc<dyn OpenFile>| async move {
+            tokio::select! {
+                biased;
+                flushed = file.flush() => flushed,
+                () = exiting(caller) => Ok(()),
+            }
+        };
+        self.on_file(request, handle, flush, done(reply));
     }
 
     fn fsync(&self, request: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
