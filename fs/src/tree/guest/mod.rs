@@ -130,7 +130,7 @@ impl Visit {
     }
 
     fn target(&self, id: PathId) -> Result<Target> {
-        let handle = self.mirror.paths.lock().handle(id, self.guest.id);
+        let handle = self.mirror.paths.lock().handle(id, self.guest.id)?;
         handle.map_or_else(|| self.path(id, None).map(Target::Path), |handle| Ok(Target::Open(handle)))
     }
 
@@ -246,7 +246,7 @@ impl Visit {
                 let name = entry.name.into_vec();
                 let odd = matches!(&name[..], b"" | b"." | b"..")
                     || name.iter().any(|byte| matches!(byte, b'/' | 0));
-                if odd || name.len() > 255 || !is_plausible(&entry.stat) {
+                if odd || name.len() > paths::LONGEST_NAME || !is_plausible(&entry.stat) {
                     return Err(nonsense());
                 }
                 all.push((name, entry.stat));

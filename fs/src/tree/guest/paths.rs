@@ -12,6 +12,7 @@ use crate::error::{Error, Result, error};
 use crate::runtime::Id;
 
 pub(super) const LEASE: Duration = Duration::from_millis(250);
+pub(super) const LONGEST_NAME: usize = 255;
 const LONGEST_PATH: usize = 4095;
 const LISTINGS_KEPT: usize = 16;
 
@@ -83,6 +84,9 @@ impl Paths {
     }
 
     pub(super) fn path(&self, id: PathId, child: Option<&[u8]>) -> Result<Vec<u8>> {
+        if child.is_some_and(|name| name.len() > LONGEST_NAME) {
+            return Err(error!(ENAMETOOLONG, "a name has at most {LONGEST_NAME} bytes"));
+        }
         let mut names = self.names(id)?;
         names.extend(child.map(Vec::from));
         let path = [b"/".to_vec(), names.join(&b'/')].concat();
@@ -135,10 +139,14 @@ impl Paths {
         listing.names.get(name).map_or(Some(None), |heard| usable(heard).then_some(Some(*heard)))
     }
 
-    /// Records what a name stands for. It keeps its id as long as it is the same file.
+    /// Records what a name stands for. It keeps its id as long as it is the same file. Only a
+    /// directory's id outlasts a restore, so that a shell can stay in it.
     pub(super) fn bind(&mut self, dir: PathId, name: &[u8], stat: Stat, stamp: Stamp) -> PathId {
         let key = (dir, name.to_vec());
-        let same = |id: &PathId| self.heard(*id).is_some_and(|(old, _)| identity(&old) == identity(&stat));
+        let lasts = |then: Stamp| then.guest == stamp.guest || stat.mode & libc::S_IFMT == libc::S_IFDIR;
+        let same = |id: &PathId| {
+            self.heard(*id).is_some_and(|(old, then)| identity(&old) == identity(&stat) && lasts(then))
+        };
         let id = self.named.get(&key).copied().filter(same).unwrap_or_else(crate::runtime::new_id);
         self.entries.entry(id).or_insert_with(|| Entry {
             parent: dir,
@@ -206,8 +214,12 @@ impl Paths {
         });
     }
 
-    pub(super) fn handle(&self, id: PathId, guest: Id) -> Option<Handle> {
-        self.entries.get(&id)?.handles.iter().find(|(of, _)| *of == guest).map(|(_, handle)| *handle)
+    /// A handle on the file, if it is open. It fails if it was opened in an earlier guest.
+    pub(super) fn handle(&self, id: PathId, guest: Id) -> Result<Option<Handle>> {
+        match self.entries.get(&id).and_then(|entry| entry.handles.last()) {
+            Some((of, _)) if *of != guest => Err(Error::gone()),
+            open => Ok(open.map(|(_, handle)| *handle)),
+        }
     }
 
     pub(super) fn set_open(&mut self, id: PathId, handle: (Id, Handle), open: bool) {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::path::Path;
 
@@ -35,7 +36,16 @@ impl Subject<'_> {
         }
         match (change.size, self) {
             (Some(size), Self::Path(path)) => open_existing(path, libc::O_WRONLY)?.0.set_len(size)?,
-            (Some(size), Self::Open(file)) => file.set_len(size)?,
+            // The host names a file by any of its handles, which may be one for reading.
+            (Some(size), Self::Open(file)) => match file.set_len(size) {
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                    nix::unistd::truncate(
+                        format!("/proc/self/fd/{}", file.as_raw_fd()).as_str(),
+                        size.try_into().map_err(|_| Errno::EFBIG)?,
+                    )?;
+                }
+                result => result?,
+            },
             (None, _) => {}
         }
         if let Some(mode) = change.mode {
