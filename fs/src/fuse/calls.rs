@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use crate::error::Result;
+use crate::tree::RENAME_PATIENCE;
 
 /// Signals that programs take in passing. The kernel restarts no FUSE call, even for a handler that
 /// asks for it, so a shell would fail a `read` merely because one of its background jobs ended.
@@ -100,6 +101,21 @@ pub(super) async fn exiting(thread: u32) {
         let stat = String::from_utf8_lossy(&stat);
         let flags = stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(6)?.parse::<u32>().ok());
         if flags.is_some_and(|flags| flags & PF_EXITING != 0) {
+            return;
+        }
+    }
+}
+
+/// Completes if `thread` is found, after [`RENAME_PATIENCE`], to be in a rename. The kernel looks
+/// both names up under the rename's lock, and those lookups are like any other. Where ptrace is
+/// restricted, an ordinary user's daemon cannot tell.
+pub(super) async fn stuck_in_rename(thread: u32) {
+    const RENAMES: [i64; 3] = [libc::SYS_rename, libc::SYS_renameat, libc::SYS_renameat2];
+    loop {
+        sleep(RENAME_PATIENCE).await;
+        let call = std::fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
+        let number = call.split(' ').next().and_then(|number| number.parse().ok());
+        if number.is_some_and(|number| RENAMES.contains(&number)) {
             return;
         }
     }

@@ -13,10 +13,10 @@ use fuser::{
     ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use super::calls::{exiting, is_ready};
+use super::calls::{exiting, is_ready, stuck_in_rename};
 use super::{NEVER, State, TreeFs, file_attr, file_type};
 use crate::error::{Result, error};
-use crate::tree::{Attributes, Listed, NewNode, OpenFile, Space, Update};
+use crate::tree::{Attributes, Listed, NewNode, OpenFile, Space, Tree, Update};
 
 /// A closure that passes a result to `$reply`, by `$answer` if it is a success.
 macro_rules! answer {
@@ -80,8 +80,15 @@ impl Filesystem for TreeFs {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let name = name.to_owned();
-        self.on_entry(request, parent, |tree, dir| async move { tree.lookup(dir, &name).await }, reply);
+        let (name, caller) = (name.to_owned(), request.pid());
+        let lookup = |tree: Arc<Tree>, dir| async move {
+            tokio::select! {
+                biased;
+                found = tree.lookup(dir, &name) => found,
+                () = stuck_in_rename(caller) => Err(error!(ETIMEDOUT, "the guest has not answered")),
+            }
+        };
+        self.on_entry(request, parent, lookup, reply);
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {

@@ -17,7 +17,7 @@ use forkd_store::Name;
 
 pub(crate) use files::{Caching, OpenFile};
 use guest::{GUEST_ROOT, Mirrors, Visit};
-pub(crate) use guest::{NewNode, Space, Update};
+pub(crate) use guest::{NewNode, RENAME_PATIENCE, Space, Update};
 pub(crate) use node::Node;
 use node::{CLONE, GUEST_FILES, JOB_PARTS, JobPart, OBJECT_PARTS, Part, ROOT_FILES, SANDBOX_PARTS};
 

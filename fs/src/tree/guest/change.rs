@@ -12,7 +12,7 @@ use crate::mounts;
 use crate::tree::{Attributes, Node, OpenFile};
 
 /// The kernel holds a lock on the whole mount over a rename, so no guest may keep one waiting.
-const RENAME_PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const RENAME_PATIENCE: Duration = Duration::from_secs(10);
 const OPEN_FLAGS: i32 = libc::O_ACCMODE | libc::O_APPEND | libc::O_TRUNC;
 
 /// Something to make under a new name.

@@ -15,7 +15,7 @@ use forkd_vmm::wire::files::{FileReply, FileRequest, Stat, Target, Time};
 use forkd_vmm::wire::{Reply, Request};
 use parking_lot::Mutex;
 
-pub(crate) use change::{NewNode, Update};
+pub(crate) use change::{NewNode, RENAME_PATIENCE, Update};
 use file::RemoteHandle;
 pub(crate) use paths::{GUEST_ROOT, PathId};
 use paths::{Paths, Stamp};
