@@ -1,1 +1,15 @@
-//! Tests.
+//! Working in a sandbox: jobs, `run`, guest files, ports and the examples.
+
+mod support;
+
+mod examples;
+mod files;
+mod hung;
+mod jobs;
+mod links;
+mod output_limit;
+mod ports;
+mod run;
+mod settings;
+mod terminal;
+mod tools;

@@ -1,0 +1,105 @@
+//! Everything in `examples/`.
+
+use std::fs;
+
+use super::support::on_host;
+use crate::harness::{Dir, shared, tiny, unique};
+
+/// Runs a script with the examples in `$E` and the snapshot's tag in `$TAG`.
+#[track_caller]
+fn with_examples(snapshot: &Dir, script: &str) -> String {
+    let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples");
+    on_host(snapshot, &format!("E='{examples}' TAG={}\n{script}", snapshot.name()))
+}
+
+/// The same on a copy of `tiny` that no other test uses, to check that no sandbox is left behind.
+#[track_caller]
+fn tidily(script: &str) -> String {
+    let tag = unique("example");
+    tiny().fork().ctl(&format!("branch {tag}"));
+    let snapshot = shared().tag(&tag).owned();
+    let printed = with_examples(&snapshot, script);
+    assert_eq!(snapshot.list("children"), [""; 0]);
+    printed
+}
+
+#[test]
+fn fork_and_run_in_three_languages() {
+    let script = r#"
+        cc -std=c11 -Wall -Wextra -Werror -o fork_run "$E/fork-and-run/fork_run.c"
+        for program in "$E/fork-and-run/fork_run.py" "$E/fork-and-run/fork_run.mjs" ./fork_run; do
+            "$program" "$TAG" 'echo out; echo err >&2; exit 3' 2>log || echo "$? $(tail -n 1 log)"
+            fails "$program" absent true 2>log
+        done"#;
+    assert_eq!(tidily(script), "out\n3 err\n".repeat(3));
+}
+
+#[test]
+fn make_fans_a_suite_out_and_merges_the_results() {
+    let script = r#"
+        mkdir -p project/tests
+        for name in a b; do echo "mkdir /only-mine && echo $name is alone" >project/tests/test_$name.sh; done
+        echo 'echo c is broken; false' >project/tests/test_c.sh
+        suite() { make -s -j3 -f "$E/test-fanout/Makefile" TAG="$TAG" SRC=project RUNNER=sh "$@"; }
+        fails suite
+        cat results/test_b.sh.log
+        suite TESTS=project/tests/test_a.sh"#;
+    let expected = "\
+        PASS test_a.sh\nPASS test_b.sh\nFAIL test_c.sh\n    c is broken\n\
+        b is alone\n\
+        PASS test_a.sh\n";
+    assert_eq!(tidily(script), expected);
+}
+
+#[test]
+fn an_evaluation_collects_patches_and_logs() {
+    let script = r#"
+        for task in crash right wrong; do
+            mkdir -p tasks/$task/repo; echo 41 >tasks/$task/repo/answer
+            echo 'grep 42 answer' >tasks/$task/check.sh
+        done
+        echo 'echo thinking; echo 42 >answer' >tasks/right/solve.sh
+        echo 'echo 43 >answer' >tasks/wrong/solve.sh
+        echo 'kill -KILL $$' >tasks/crash/solve.sh
+        "$E/evaluate/evaluate.py" "$TAG" tasks out --jobs 2
+        cat out/right/solve.log; tail -qn 2 out/{right,wrong}/patch.diff
+        git -C tasks/right/repo apply <out/right/patch.diff; cat tasks/right/repo/answer
+        tr -d ' \n' <out/results.json"#;
+    let expected = concat!(
+        "1 of 3 passed\nthinking\n-41\n+42\n-41\n+43\n42\n",
+        r#"{"crash":{"solve":137,"check":1},"right":{"solve":0,"check":0},"wrong":{"solve":0,"check":1}}"#
+    );
+    assert_eq!(tidily(script), expected);
+}
+
+#[test]
+fn of_three_patches_the_one_that_passes_is_kept() {
+    let sandbox = tiny().fork();
+    sandbox.exec("mkdir /work; echo 41 >/work/answer");
+    sandbox.ctl("cd /work");
+    let script = r#"
+        change() { printf -- '--- a/answer\n+++ b/answer\n@@ -1 +1 @@\n-%s\n+%s\n' "$1" "$2"; }
+        change 41 40 >wrong.diff; change 41 42 >right.diff; change 7 42 >stale.diff
+        fails "$E/try-patches/try-patches.sh" "$S" 'grep -q 42 answer' wrong.diff
+        cat "$S/root/work/answer"
+        "$E/try-patches/try-patches.sh" "$S" 'grep -q 42 answer' wrong.diff right.diff stale.diff"#;
+    assert_eq!(with_examples(&sandbox, script), "41\nkept right.diff\n");
+    assert_eq!(sandbox.exec("cat answer"), "42\n");
+    assert_eq!(sandbox.list("children"), [""; 0]);
+    let mut tags = fs::read_dir(&shared().root).unwrap().map(|entry| entry.unwrap().file_name());
+    assert!(!tags.any(|tag| tag.to_string_lossy().starts_with("try-")));
+}
+
+#[test]
+fn each_test_gets_a_fresh_warm_database() {
+    let snapshot = shared().tag(&unique("postgres")).owned();
+    let script = r#"
+        echo "create table item (name text); insert into item values ('seed');" >schema.sql
+        "$E/postgres/bake.sh" "$TAG" schema.sql >&2
+        for name in first second; do
+            "$E/postgres/with-database.sh" "$TAG" psql -XqAt \
+                -c "insert into item values ('$name')" -c 'select name from item'
+        done"#;
+    assert_eq!(with_examples(&snapshot, script), "seed\nfirst\nseed\nsecond\n");
+    assert_eq!(snapshot.list("children"), [""; 0]);
+}
