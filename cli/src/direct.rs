@@ -66,11 +66,19 @@ pub async fn boot(status: &Status, shape: Shape, files: BootFiles<'_>, name: &st
     };
     vm.stop(&failure).await;
     let text = String::from_utf8_lossy(&console.contents()).into_owned();
-    let lines: Vec<String> = text.lines().map(|line| format!("\n  {}", forkd_fs::one_line(line))).collect();
+    // The register dump after a panic would push out the lines that explain it.
+    let explaining = text.lines().take_while(|line| !line.contains("Kernel panic"));
+    let lines: Vec<String> = explaining.map(|line| format!("\n  {}", forkd_fs::one_line(line))).collect();
     let short = ["Out of memory", "out of memory", "deadlocked on memory", "No space left"]
         .iter()
         .any(|sign| text.contains(sign));
-    let hint = if short { "\nIt ran out of memory; raise --memory." } else { "" };
+    let hint = if short {
+        "\nIt ran out of memory; raise --memory."
+    } else if text.contains("No such device") {
+        "\nThe kernel lacks a driver; build it in, or put lib/modules/RELEASE beside the --kernel file."
+    } else {
+        ""
+    };
     Err(anyhow!(
         "the guest did not boot: {failure}{}{hint}",
         lines[lines.len().saturating_sub(15)..].concat()

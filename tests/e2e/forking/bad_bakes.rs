@@ -100,6 +100,19 @@ fn a_mistake_in_any_later_step_fails_the_bake() {
 
 #[test]
 #[ignore = "soak: a boot"]
+fn a_kernel_without_its_drivers_fails_the_bake() {
+    let host = Host::new(&["--start-timeout=5m"]);
+    let kernel = forkd_image::Cache::open_default().unwrap().debian_kernel(&|_| {}).unwrap();
+    let alone = host.dir.path().join("vmlinux");
+    fs::copy(kernel.image, &alone).unwrap();
+    assert_all_refused(
+        &host,
+        &[(&["--kernel", alone.to_str().unwrap()], &["did not boot", "lacks a driver"])],
+    );
+}
+
+#[test]
+#[ignore = "soak: a boot"]
 fn a_killed_bake_leaves_no_process_or_tag() {
     let host = Host::new(&["--start-timeout=5m"]);
     let mut bake = host.forkd(&["bake", "cut", "--run", "echo begun; sleep 1000", "--rootfs"]);
