@@ -93,6 +93,9 @@ impl Plan<'_> {
             "pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd 8250.nr_uarts=1 swiotlb=noforce mce=off",
             // Forks dirty fewer pages, and idle ones wake less often.
             "init_on_alloc=0 transparent_hugepage=madvise nowatchdog audit=0 psi=0",
+            "sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=10",
+            // The other security modules have no policy here, and would still run on every call.
+            "lsm=landlock,yama",
             // A pause is not a stall, and the clock is known to be good.
             "rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable no_timer_check cryptomgr.notests",
             &format!("{}={channel} {}={}", boot::CHANNEL_PARAM, boot::ROOTS_PARAM, self.roots),
