@@ -147,12 +147,7 @@ fn checks() -> Vec<Check> {
         } else {
             Err(format!("missing, for {}", tool.needed_for))
         };
-        check(
-            &tool.program.to_string(),
-            Level::Fail,
-            found,
-            &format!("sudo apt-get install {}", tool.package),
-        )
+        check(tool.program, Level::Fail, found, &format!("sudo apt-get install {}", tool.package))
     }));
     checks.push(program("mkfs.ext4", Level::Warn, "e2fsprogs"));
 
