@@ -53,6 +53,19 @@ fn socket_pair() -> Result<(UnixStream, OwnedFd)> {
     pair.step("make a socket pair")
 }
 
+/// Empties a socket that nobody writes to, in one call. Between two calls its other reader could take
+/// some bytes, and would join the start of one frame to the end of another.
+fn discard_unread(socket: &OwnedFd) -> std::io::Result<()> {
+    nix::ioctl_read_bad!(unread_bytes, libc::FIONREAD, libc::c_int);
+    let mut count = 0;
+    // SAFETY: the request writes one `c_int`, to `count`.
+    unsafe { unread_bytes(socket.as_raw_fd(), &mut count) }?;
+    match recv(socket.as_raw_fd(), &mut vec![0; count.unsigned_abs() as usize], MsgFlags::MSG_DONTWAIT) {
+        Ok(_) | Err(nix::errno::Errno::EAGAIN) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
 /// Saved device state fits only this set of devices, so stored snapshots depend on it.
 fn arguments(plan: Plan<'_>) -> Vec<String> {
     let emulated = plan.engine.accelerator == Accelerator::Tcg;
@@ -127,8 +140,7 @@ impl Driver for Qemu {
     async fn pause(&mut self) -> Result<()> {
         // A stopped QEMU still copies serial input into guest memory. Take back what it has not
         // read; the link sends that again.
-        let mut unread = [0; 16 << 10];
-        while matches!(recv(self.far_serial.as_raw_fd(), &mut unread, MsgFlags::MSG_DONTWAIT), Ok(1..)) {}
+        discard_unread(&self.far_serial).step("empty the serial port")?;
         self.qmp.execute("stop", json!({})).await.map(drop)
     }
 
