@@ -81,7 +81,7 @@ impl ChannelState {
         Ok(())
     }
 
-    fn take_event(&mut self) -> Option<ChannelEvent> {
+    pub(super) fn take_event(&mut self) -> Option<ChannelEvent> {
         // The fuller lane goes first, so that neither starves.
         let lane = [Lane::Stderr, Lane::Stdout]
             .into_iter()

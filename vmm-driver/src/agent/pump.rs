@@ -69,19 +69,19 @@ async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
     }
     let deadline = Instant::now() + REDIAL_AFTER;
     loop {
-        let (flushed, up) = {
+        let (flushed, dialling) = {
             let mut session = agent.0.session.lock();
             if !session.is_connected() {
                 return Ok(());
             }
-            (session.flush()?, session.is_up())
+            (session.flush()?, session.is_dialling())
         };
         agent.0.progress.notify_waiters();
         tokio::select! {
             ready = stream.readable() => ready.and_then(|()| read(agent, &stream))?,
             ready = stream.writable(), if !flushed => ready?,
             () = agent.0.pump.notified() => {}
-            () = sleep_until(deadline), if !up && matches!(dialer, Dialer::Vsock(_)) => {
+            () = sleep_until(deadline), if dialling && matches!(dialer, Dialer::Vsock(_)) => {
                 return Err(io::ErrorKind::TimedOut.into());
             }
         }

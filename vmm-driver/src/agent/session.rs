@@ -32,6 +32,8 @@ pub(super) struct Session {
     /// From `Ready`.
     problems: Option<Vec<String>>,
     channels: HashMap<ChannelId, ChannelState>,
+    /// Whether an unfinished channel was dropped since the last farewell. The guest may not know yet.
+    abandoned: bool,
     requests: HashMap<u64, Waiter>,
     last_id: u64,
     pub activity: u64,
@@ -49,6 +51,7 @@ impl Session {
             inherited: None,
             problems: None,
             channels: HashMap::new(),
+            abandoned: false,
             requests: HashMap::new(),
             last_id: 0,
             activity: 0,
@@ -89,16 +92,22 @@ impl Session {
         self.link.is_up()
     }
 
+    pub(super) fn is_dialling(&self) -> bool {
+        self.link.is_dialling()
+    }
+
     pub(super) fn is_down(&self) -> bool {
         self.link.is_down()
     }
 
     pub(super) fn say_farewell(&mut self) {
+        self.abandoned = false;
         self.link.say_farewell();
     }
 
-    pub(super) fn has_channels(&self) -> bool {
-        self.channels.values().any(|state| state.outcome.is_none())
+    /// Whether the guest may have a job or a tunnel.
+    pub(super) fn needs_farewell(&self) -> bool {
+        self.abandoned || self.channels.values().any(|state| state.outcome.is_none())
     }
 
     pub(super) fn backlog(&self) -> usize {
@@ -159,6 +168,7 @@ impl Session {
 
     pub(super) fn close_channel(&mut self, channel: ChannelId) {
         if self.channels.remove(&channel).is_some_and(|state| state.outcome.is_none()) {
+            self.abandoned = true;
             self.send(&ToGuest::Abandon { channel });
         }
     }

@@ -233,6 +233,11 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
         self.phase == Phase::Up
     }
 
+    /// Whether the host's greeting is still unanswered.
+    pub fn is_dialling(&self) -> bool {
+        matches!(self.phase, Phase::Dialled { .. })
+    }
+
     /// Whether nothing will pass until the next greeting.
     pub fn is_down(&self) -> bool {
         self.phase == Phase::Down
