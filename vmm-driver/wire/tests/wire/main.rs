@@ -1,0 +1,6 @@
+//! The protocol, with both ends in one process.
+
+mod delivery;
+mod encoding;
+mod hostile;
+mod support;
