@@ -1,1 +1,13 @@
-//! Tests.
+//! Branching, restoring, and the layers that they leave in the store.
+
+mod dump;
+mod support;
+
+mod damage;
+mod interruptions;
+mod layers;
+mod modes;
+mod pages;
+mod restore;
+mod streams;
+mod tags;
