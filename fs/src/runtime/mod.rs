@@ -14,6 +14,7 @@ mod prefetch;
 mod sandbox;
 mod snapshot;
 mod spool;
+mod tags;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

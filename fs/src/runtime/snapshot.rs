@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 
 use super::image::{Image, Seed};
 use super::{Id, Object, ROOT, Runtime, new_id, unix_ms};
@@ -149,7 +148,7 @@ impl Runtime {
         error!(ENOENT, "there is no snapshot {name:?}; {known}; `forkd bake` and `branch` make new ones")
     }
 
-    fn read_tag(&self, snapshot: &Snapshot) -> Result<(Tag, Meta)> {
+    pub(super) fn read_tag(&self, snapshot: &Snapshot) -> Result<(Tag, Meta)> {
         let name = snapshot.name();
         let tag = self
             .store
@@ -242,79 +241,5 @@ impl Runtime {
         std::iter::successors(Some(parent), parent_of)
             .find_map(|layer| named.get(&layer))
             .map(|found| found.name())
-    }
-
-    /// Changes a snapshot's tag durably. It runs to its end even if the caller stops waiting.
-    pub(super) async fn edit_tag(
-        self: &Arc<Self>,
-        snapshot: &Arc<Snapshot>,
-        change: impl FnOnce(&mut Digest, &mut Meta) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        snapshot.written().await?;
-        let (runtime, snapshot) = (self.clone(), snapshot.clone());
-        let edit = move || {
-            let _editing = snapshot.editing.blocking_lock();
-            runtime.family.lock().get(snapshot.id)?;
-            let (mut tag, mut meta) = runtime.read_tag(&snapshot)?;
-            change(&mut tag.layer, &mut meta)?;
-            tag.meta = meta.to_value();
-            runtime.store.replace_tag(&snapshot.name(), &tag)?;
-            snapshot.note(&tag);
-            runtime.expiry.notify_one();
-            Ok(())
-        };
-        spawn_blocking(edit).await?
-    }
-
-    /// Points the tag at one flat layer with the same contents.
-    pub(super) async fn compact(self: &Arc<Self>, snapshot: &Arc<Snapshot>) -> Result<()> {
-        let chain = self.seed_of(snapshot).await?.0.image().await?.chain.clone();
-        if chain.depth() == 0 {
-            return Ok(());
-        }
-        let store = self.store.clone();
-        let flat = spawn_blocking(move || store.compact(&chain)).await??;
-        let flat_id = flat.id();
-        self.edit_tag(snapshot, move |layer, _| {
-            *layer = flat_id;
-            Ok(())
-        })
-        .await?;
-        *snapshot.image.lock() = None;
-        Ok(())
-    }
-
-    pub(super) async fn rename_snapshot(self: &Arc<Self>, snapshot: Arc<Snapshot>, to: Name) -> Result<()> {
-        snapshot.written().await?;
-        let runtime = self.clone();
-        let rename = move || {
-            let _editing = snapshot.editing.blocking_lock();
-            // Held across the store's change, or a lookup could adopt the new name as a stranger's.
-            let mut family = runtime.family.lock();
-            family.get(snapshot.id).and(family.check_vacant(ROOT, &to))?;
-            runtime.store.rename_tag(&snapshot.name(), &to)?;
-            *snapshot.label.lock() = to.clone();
-            family.relocate(snapshot.id, ROOT, to)
-        };
-        spawn_blocking(rename).await?
-    }
-
-    pub(super) async fn remove_snapshot(self: &Arc<Self>, snapshot: Arc<Snapshot>) -> Result<()> {
-        let stored = snapshot.written().await.is_ok();
-        let runtime = self.clone();
-        let remove = move || {
-            let _editing = snapshot.editing.blocking_lock();
-            // Held across the store's change, or a child could be admitted in between.
-            let mut family = runtime.family.lock();
-            family.check_leaf(snapshot.id)?;
-            match stored.then(|| runtime.store.remove_tag(&snapshot.name())) {
-                Some(Err(error)) if error.errno() != libc::ENOENT => return Err(error.into()),
-                _ => drop(family.remove(snapshot.id)),
-            }
-            *snapshot.image.lock() = None;
-            runtime.garbage.notify_one();
-            Ok(())
-        };
-        spawn_blocking(remove).await?
     }
 }

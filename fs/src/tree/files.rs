@@ -146,10 +146,9 @@ impl OpenFile for Ctl {
 
     async fn write(&self, _offset: u64, bytes: Vec<u8>) -> Result<()> {
         let mut unfinished = self.unfinished.lock().await;
-        unfinished.take_if(|(text, _)| *text != bytes);
-        let commands = unfinished.is_none().then(|| self.commands(&bytes));
-        *unfinished = unfinished.take().or(commands.map(|commands| (bytes, commands)));
-        let Some((_, commands)) = &mut *unfinished else { return Ok(()) };
+        let retried = unfinished.take().filter(|(text, _)| *text == bytes);
+        let (_, commands) =
+            unfinished.insert(retried.unwrap_or_else(|| (bytes.clone(), self.commands(&bytes))));
         let result = commands.await;
         *unfinished = None;
         result

@@ -1,55 +1,27 @@
-//! One job: its settings, its streams and how it ended.
+//! One job, from its settings to its end.
+
+mod ending;
+mod streams;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use forkd_store::Name;
-use forkd_vmm::wire::{ByteBuf, ExitCause, JobSpec, Lane, Program, Terminal, TerminalSize, WINDOW};
-use forkd_vmm::{Agent, Channel, ChannelEvent, Outcome};
+use forkd_vmm::wire::{ByteBuf, JobSpec, Lane, Program, Terminal, TerminalSize};
+use forkd_vmm::{Agent, Channel};
 use parking_lot::Mutex;
-use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
+
+use ending::FAILED;
+pub(super) use ending::{Ending, Reason, TIMED_OUT};
+pub(crate) use streams::OutputReader;
 
 use super::spool::{Quota, Spool};
 use super::{Id, new_id, unix_ms};
 use crate::error::{Result, error};
 use crate::settings::{Setting, Settings};
-
-/// The status of a job that forkd, not the job's own code, made fail.
-pub(super) const FAILED: u8 = 125;
-pub(super) const TIMED_OUT: u8 = 124;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Reason {
-    Exited,
-    Signal,
-    Timeout,
-    Oom,
-    OutputLimit,
-    Empty,
-    Restored,
-    SandboxFailed,
-}
-
-/// How a job ends, with a last line for its stderr where forkd was the cause.
-pub(super) struct Ending {
-    pub status: u8,
-    pub reason: Reason,
-    pub message: Option<String>,
-}
-
-impl Ending {
-    pub(super) fn failed(reason: Reason, message: &str) -> Self {
-        Self { status: FAILED, reason, message: Some(message.to_owned()) }
-    }
-
-    pub(super) fn signalled(signal: i32) -> Self {
-        Self { status: u8::try_from(128 + signal).unwrap_or(u8::MAX), reason: Reason::Signal, message: None }
-    }
-}
 
 /// Which file a job's program is written to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -270,57 +242,6 @@ impl Job {
         self.stage.send_replace(Stage::Running(channel));
     }
 
-    /// Spools the output until the job ends. Gives `None` if the guest ends first.
-    pub(super) async fn collect(&self, channel: &Channel) -> Option<Ending> {
-        let streams = self.setup.lock().stream;
-        loop {
-            match channel.next().await.ok()? {
-                ChannelEvent::Data(lane, bytes) => {
-                    let spool = &self.output[lane as usize];
-                    if let Err(error) = spool.append(&bytes) {
-                        return Some(Ending::failed(
-                            Reason::OutputLimit,
-                            &format!("the job was stopped: {error}"),
-                        ));
-                    }
-                    if !streams {
-                        channel.consumed(lane, spool.extent().len);
-                    }
-                }
-                ChannelEvent::End => {}
-                ChannelEvent::Finished(Outcome::Exit { status, cause }) => {
-                    let reason = match cause {
-                        ExitCause::Exited => Reason::Exited,
-                        ExitCause::Signal => Reason::Signal,
-                        ExitCause::Timeout => Reason::Timeout,
-                        ExitCause::OutOfMemory => Reason::Oom,
-                    };
-                    return Some(Ending { status, reason, message: None });
-                }
-                ChannelEvent::Finished(Outcome::Closed(_)) => {
-                    return Some(Ending::failed(Reason::SandboxFailed, "the guest gave the job no status"));
-                }
-            }
-        }
-    }
-
-    /// Sends the input to the guest, until either has had enough.
-    pub(super) async fn feed(&self, channel: &Channel) {
-        if !self.setup.lock().stdin_opened {
-            return;
-        }
-        let mut offset = 0;
-        while let Ok(bytes) = self.input.read(offset, forkd_vmm::wire::MAX_CHUNK).await {
-            match channel.write(&bytes).await {
-                Ok(count @ 1..) => offset += count as u64,
-                _ => break,
-            }
-            self.input.consume(offset);
-        }
-        self.input.close();
-        channel.end_input();
-    }
-
     /// Ends the job, unless it has ended. If it still runs in the guest, it is killed.
     pub(super) fn end(&self, ending: Ending) {
         let Ending { status, reason, message } = ending;
@@ -340,62 +261,5 @@ impl Job {
             *stage = Stage::Done { status, reason, at: SystemTime::now() };
         });
         self.input.consume(self.input.extent().len);
-    }
-
-    pub(crate) fn open_input(&self) -> Result<()> {
-        let mut setup = self.setup.lock();
-        if setup.stdin_opened || self.input.extent().closed {
-            return Err(error!(EPIPE, "a job's stdin is opened once, before the job starts"));
-        }
-        setup.stdin_opened = true;
-        Ok(())
-    }
-
-    /// Waits until input would not pile up. Before the start it may, so that it can be written first.
-    pub(crate) async fn input_wanted(&self) {
-        if matches!(*self.stage.borrow(), Stage::Queued(_) | Stage::Running(_)) {
-            self.input.when(|extent| extent.len - extent.floor < WINDOW).await;
-        }
-    }
-
-    pub(crate) fn write_input(&self, bytes: &[u8]) -> Result<()> {
-        if self.input.extent().closed {
-            return Err(error!(EPIPE, "the job reads no more input"));
-        }
-        self.input.append(bytes)
-    }
-
-    pub(crate) fn close_input(&self) {
-        self.input.close();
-    }
-
-    pub(crate) fn open_output(self: &Arc<Self>, lane: Lane) -> OutputReader {
-        let mut setup = self.setup.lock();
-        let consumes = setup.stream && !std::mem::replace(&mut setup.claimed[lane as usize], true);
-        OutputReader { job: self.clone(), lane, consumes }
-    }
-}
-
-pub(crate) struct OutputReader {
-    job: Arc<Job>,
-    lane: Lane,
-    consumes: bool,
-}
-
-impl OutputReader {
-    /// Waits until a read at `offset` would not.
-    pub(crate) async fn ready(&self, offset: u64) {
-        self.job.output[self.lane as usize].when(|extent| extent.len > offset).await;
-    }
-
-    pub(crate) async fn read(&self, offset: u64, most: usize) -> Result<Vec<u8>> {
-        let spool = &self.job.output[self.lane as usize];
-        let bytes = spool.read(offset, most).await?;
-        if self.consumes && !bytes.is_empty() {
-            let end = offset + bytes.len() as u64;
-            spool.consume(end);
-            self.job.channel().inspect(|channel| channel.consumed(self.lane, end));
-        }
-        Ok(bytes)
     }
 }
