@@ -51,8 +51,16 @@ pub fn kernel_release() -> String {
 
 /// Bytes of memory that the host could give out without swapping.
 pub fn available_memory() -> Option<u64> {
+    memory_figure("MemAvailable")
+}
+
+pub fn total_memory() -> Option<u64> {
+    memory_figure("MemTotal")
+}
+
+fn memory_figure(name: &str) -> Option<u64> {
     let table = fs::read_to_string("/proc/meminfo").ok()?;
-    Some(field(&table, "MemAvailable").strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+    Some(field(&table, name).strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
 }
 
 pub fn find_program(name: &str) -> Option<PathBuf> {

@@ -65,6 +65,9 @@ fn memory(text: &str) -> Result<u64> {
     let size = format_size(bytes);
     ensure!(bytes >= LEAST_MEMORY, "{size} is too little memory to boot; give at least 128M");
     ensure!(bytes <= forkd_store::MAX_MEMORY_BYTES, "{size} is more than a snapshot can hold");
+    // Guest memory is sparse, but a kernel touches a share of it just to boot.
+    let host = forkd_vmm::host::total_memory().unwrap_or(u64::MAX);
+    ensure!(bytes / 4 <= host, "{size} is over four times this host's memory, {}", format_size(host));
     Ok(bytes.next_multiple_of(2 << 20))
 }
 
