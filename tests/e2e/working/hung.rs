@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
 
@@ -26,7 +26,7 @@ fn blocked(command: &mut Command) -> Running {
 
 fn only_its_callers_wait(freeze: impl Fn(&Dir), thaw: impl Fn(&Dir)) {
     let (sandbox, neighbour) = (tiny().fork(), tiny().fork());
-    let cat = |file: &str| blocked(Command::new("cat").arg(sandbox.join(file)));
+    let cat = |file: &str| blocked(Command::new("cat").arg(sandbox.join(file)).stderr(Stdio::null()));
     sandbox.exec("echo kept >/tmp/kept");
     let mut writer = Running::start(
         Command::new("dd").arg("bs=64k").arg(format!("of={}", sandbox.join("root/written").display())),
