@@ -23,9 +23,7 @@ def attempt(snapshot: Path, out: Path, timeout: str, task: Path) -> dict[str, in
     def run(script: str, output: str) -> int:
         with (results / output).open("wb") as log:
             command = [str(sandbox / "run"), "-c", script]
-            return subprocess.call(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     sandbox.mkdir()
     try:
