@@ -18,6 +18,12 @@ use crate::engine::series;
 use crate::error::Step;
 use crate::{Accelerator, Result, host};
 
+/// `-initrd` would put the initramfs at the very top of low memory, where for some sizes it overwrites
+/// the firmware's ACPI tables and the boot hangs. So it is placed this far below.
+const FIRMWARE_ROOM: u64 = 32 << 20;
+/// Memory up to here is never moved above 4 GiB.
+const LOW_MEMORY: u64 = 2 << 30;
+
 struct Qemu {
     qmp: Qmp,
     dir: PathBuf,
@@ -38,7 +44,7 @@ pub(super) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
         incoming = Some(near);
     }
     Ok(Prepared {
-        args: arguments(plan).into_iter().map(Into::into).collect(),
+        args: arguments(plan)?.into_iter().map(Into::into).collect(),
         descriptors,
         driver: Box::new(Qemu { qmp: Qmp::new(qmp), dir: plan.dir.to_owned(), incoming, far_serial }),
         dialer: Dialer::Serial(Arc::new(serial)),
@@ -67,7 +73,7 @@ fn discard_unread(socket: &OwnedFd) -> std::io::Result<()> {
 }
 
 /// Saved device state fits only this set of devices, so stored snapshots depend on it.
-fn arguments(plan: Plan<'_>) -> Vec<String> {
+fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
     let emulated = plan.engine.accelerator == Accelerator::Tcg;
     let booting = matches!(plan.origin, Origin::Boot { .. });
     let size = plan.shape.memory_bytes >> 20;
@@ -83,7 +89,7 @@ fn arguments(plan: Plan<'_>) -> Vec<String> {
         let threads = if series(&plan.engine.version) < (8, 0) { "single" } else { "multi" };
         add("-accel", &format!("tcg,tb-size=64,thread={threads}"));
         // x86-64-v2, which binary wheels assume. Without ARAT an idle guest keeps its timer ticking.
-        add("-cpu", "Nehalem,+arat");
+        add("-cpu", "Nehalem-v1,+arat");
     } else {
         add("-accel", "kvm");
         add("-cpu", "host");
@@ -115,12 +121,16 @@ fn arguments(plan: Plan<'_>) -> Vec<String> {
             parameters += &format!(" tsc_early_khz={} mitigations=off norandmaps", host::tsc_khz());
         }
         add("-kernel", KERNEL);
-        add("-initrd", INITRAMFS);
+        let size = fs::metadata(plan.dir.join(INITRAMFS)).step("find the initramfs")?.len();
+        let address =
+            plan.shape.memory_bytes.min(LOW_MEMORY).saturating_sub(FIRMWARE_ROOM + size) & !0xf_ffff;
+        add("-device", &format!("loader,file={INITRAMFS},addr={address:#x},force-raw=on"));
+        parameters += &format!(" initrdmem={address:#x},{size}");
         add("-append", &parameters);
     } else {
         add("-incoming", "fd:5");
     }
-    args
+    Ok(args)
 }
 
 #[async_trait]
