@@ -2,6 +2,7 @@
 
 mod bad_bakes;
 mod baking;
+mod benchmark;
 mod control;
 mod directories;
 mod eval;

@@ -1,0 +1,47 @@
+//! `forkd bench` reports every figure and leaves nothing behind. No test judges a time.
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+fn names(report: &Value, list: &str) -> Vec<String> {
+    let check = |entry: &Value| {
+        assert!(entry["value"].as_f64().is_some_and(|value| value >= 0.0), "{entry}");
+        entry["name"].as_str().unwrap().to_owned()
+    };
+    report[list].as_array().unwrap().iter().map(check).collect()
+}
+
+fn bench(host: &Host, options: &[&str]) -> Value {
+    let json = succeed(host.forkd(&["bench", "--json", "--rounds", "1", "--children", "1,2"]).args(options));
+    let status = host.status();
+    assert_eq!((&status["snapshots"], &status["sandboxes"]), (&1.into(), &0.into()));
+    serde_json::from_str(&json).unwrap()
+}
+
+#[test]
+fn the_benchmark_needs_only_a_snapshot() {
+    let host = Host::new(&[]);
+    assert_contains(&refuse(&mut host.forkd(&["bench"])), "no snapshot");
+    host.bake_tiny("only", &[]);
+    assert_contains(&refuse(&mut host.forkd(&["bench", "olny"])), "the tags are only");
+
+    let report = bench(&host, &["--only", "forks,branches"]);
+    assert_eq!(report["machine"]["vmm"], vmm());
+    let figures = names(&report, "figures");
+    for name in ["cold boot to its answer", "2 children, mkdir to answer", "2 children, bare VMM"] {
+        assert!(figures.iter().any(|figure| figure == name), "{name} is not in {figures:?}");
+    }
+    assert_eq!(names(&report, "targets")[0], "cold boot / 1 child");
+    assert_contains(report["not_measured"][0].as_str().unwrap(), "Python");
+}
+
+#[test]
+#[ignore = "soak: every part of the benchmark"]
+fn the_whole_benchmark_runs() {
+    let host = Host::new(&["--start-timeout", "5m"]);
+    host.bake("py", &["--debian", "python3,python3-numpy", "--warm", "import numpy", "--memory", "1536M"]);
+    let report = bench(&host, &[]);
+    assert_eq!(names(&report, "targets").len(), 18);
+    assert_eq!(report["not_measured"], serde_json::json!([]));
+}
