@@ -125,7 +125,9 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
         let address =
             plan.shape.memory_bytes.min(LOW_MEMORY).saturating_sub(FIRMWARE_ROOM + size) & !0xf_ffff;
         add("-device", &format!("loader,file={INITRAMFS},addr={address:#x},force-raw=on"));
-        parameters += &format!(" initrdmem={address:#x},{size}");
+        // The kernel reserves an initramfs before it reads `initrdmem`, so `memmap` must do that.
+        let reserved = size.next_multiple_of(crate::PAGE_SIZE);
+        parameters += &format!(" initrdmem={address:#x},{size} memmap={reserved:#x}${address:#x}");
         add("-append", &parameters);
     } else {
         add("-incoming", "fd:5");
