@@ -39,7 +39,7 @@ pub fn run() -> Result<()> {
     print(&format!("\n{QUESTION} in {CHILDREN} forks of {TAG}:"));
     for (nth, child) in (1..).zip(&children) {
         let answer = forkd_fs::one_line(child.dir.answer()?.trim());
-        print(&format!("  child {nth:<2}  {answer}  after {:.0?}", began.elapsed()));
+        print(&format!("  child {nth:<2}  {answer}  after {} ms", began.elapsed().as_millis()));
     }
     let answered = began.elapsed();
     let began = Instant::now();
