@@ -143,10 +143,7 @@ impl Driver for Qemu {
         }
         self.qmp.next(|greeting| greeting["QMP"].is_object()).await?;
         self.qmp.execute("qmp_capabilities", json!({})).await?;
-        if self.qmp.execute("query-status", json!({})).await?["running"] != true {
-            self.qmp.next(|message| message["event"] == "RESUME").await?;
-        }
-        Ok(())
+        self.qmp.await_start().await
     }
 
     async fn pause(&mut self) -> Result<()> {

@@ -14,11 +14,13 @@ const LONGEST_LINE: u64 = 64 << 10;
 pub(super) struct Qmp {
     stream: BufReader<UnixStream>,
     last_id: u64,
+    /// Whether the guest has been seen to start running.
+    resumed: bool,
 }
 
 impl Qmp {
     pub(super) fn new(stream: UnixStream) -> Self {
-        Self { stream: BufReader::with_capacity(1024, stream), last_id: 0 }
+        Self { stream: BufReader::with_capacity(1024, stream), last_id: 0, resumed: false }
     }
 
     /// Runs a command. Events that come before its reply are dropped.
@@ -36,6 +38,15 @@ impl Qmp {
         }
     }
 
+    /// Waits until the guest first runs.
+    pub(super) async fn await_start(&mut self) -> Result<()> {
+        // QEMU can send the event between working out the status and replying with it.
+        if self.execute("query-status", json!({})).await?["running"] != true && !self.resumed {
+            self.next(|message| message["event"] == "RESUME").await?;
+        }
+        Ok(())
+    }
+
     /// Waits for a message that `wanted` accepts.
     pub(super) async fn next(&mut self, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
         loop {
@@ -44,10 +55,26 @@ impl Qmp {
             if read.step("read from QEMU")? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof).step("read from QEMU");
             }
-            let message = serde_json::from_slice(&line).step("understand QEMU")?;
+            let message: Value = serde_json::from_slice(&line).step("understand QEMU")?;
+            self.resumed |= message["event"] == "RESUME";
             if wanted(&message) {
                 return Ok(message);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A real QEMU sends this order only once in thousands of starts.
+    #[tokio::test]
+    async fn a_start_that_overtakes_the_status_is_seen() {
+        let (near, mut far) = UnixStream::pair().unwrap();
+        let said = "{\"event\": \"RESUME\"}\n{\"id\": 1, \"return\": {\"running\": false}}\n";
+        far.write_all(said.as_bytes()).await.unwrap();
+        far.shutdown().await.unwrap();
+        assert!(Qmp::new(near).await_start().await.is_ok());
     }
 }
