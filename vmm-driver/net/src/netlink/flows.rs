@@ -1,0 +1,46 @@
+//! The connection tracker's entries. The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
+
+use std::io;
+use std::net::Ipv4Addr;
+
+use nix::errno::Errno;
+
+use super::{Attributes, Socket, find, find_array, unless};
+
+const GET: u16 = 0x101;
+const DELETE: u16 = 0x102;
+const HEADER: [u8; 4] = [2, 0, 0, 0];
+
+const ORIGINAL: u16 = 1;
+const ZONE: u16 = 18;
+const FILTER: u16 = 25;
+const FILTER_ORIGINAL: u16 = 1;
+const BY_SOURCE: u32 = 1;
+const IP: u16 = 1;
+const IP_SOURCE: u16 = 1;
+
+/// The attributes of one entry.
+pub struct Flow(Vec<u8>);
+
+impl Socket {
+    /// The flows that this address began.
+    pub fn flows_from(&self, source: Ipv4Addr) -> io::Result<Vec<Flow>> {
+        let tuple = Attributes::new().nest(IP, Attributes::new().bytes(IP_SOURCE, &source.octets()));
+        let filter = Attributes::new().native(FILTER_ORIGINAL, BY_SOURCE);
+        self.dump(GET, &Attributes::after(&HEADER).nest(ORIGINAL, tuple).nest(FILTER, filter), |body| {
+            let entry = body.get(HEADER.len()..)?;
+            (find_array(entry, &[ORIGINAL, IP, IP_SOURCE]) == Some(source.octets()))
+                .then(|| Flow(entry.into()))
+        })
+    }
+
+    pub fn forget(&self, flow: &Flow) -> io::Result<()> {
+        // A request without a tuple would empty the whole table.
+        let tuple = find(&flow.0, &[ORIGINAL]).ok_or(io::ErrorKind::InvalidData)?;
+        let mut request = Attributes::after(&HEADER).nest(ORIGINAL, Attributes::after(tuple));
+        if let Some(zone) = find(&flow.0, &[ZONE]) {
+            request = request.bytes(ZONE, zone);
+        }
+        unless(Errno::ENOENT, self.change(&request.request(DELETE, 0)))
+    }
+}
