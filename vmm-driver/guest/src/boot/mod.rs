@@ -2,6 +2,7 @@
 
 mod budget;
 mod mounts;
+mod network;
 mod parameters;
 
 use std::fs::{self, File};
@@ -12,7 +13,6 @@ use forkd_wire::boot::MODULES_DIR;
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::stat::{Mode, umask};
 
 use crate::console::Step;
@@ -43,9 +43,7 @@ pub fn boot() -> io::Result<Booted> {
     let memory = memory::usable().step("measure the memory")?;
     let changes = mounts::enter_root(&parameters, memory)?;
 
-    socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)
-        .and_then(sys::raise_loopback)
-        .step("bring up the loopback interface")?;
+    network::configure()?;
     setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.0, OPEN_FILES.1).step("raise the limit on open files")?;
     let transport = match parameters.channel {
         Channel::Vsock => Transport::vsock().step("listen on vsock")?,

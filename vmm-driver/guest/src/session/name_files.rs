@@ -1,9 +1,11 @@
-//! `/etc/hostname`, and the agent's lines in `/etc/hosts`.
+//! `/etc/hostname`, `/etc/resolv.conf`, and the agent's lines in `/etc/hosts`.
 
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+use forkd_wire::boot::GATEWAY_ADDRESS;
 
 use crate::console::{Step, tolerate};
 
@@ -15,12 +17,19 @@ const LARGEST: usize = 8 << 20;
 pub struct NameFiles {
     hostname: Managed,
     hosts: Managed,
+    resolver: Managed,
 }
 
 impl NameFiles {
+    /// Writes `resolv.conf`, which is the same in every fork.
     pub fn new(etc: &Path) -> Self {
         let managed = |name| Managed { path: etc.join(name), written: None, edited: false };
-        Self { hostname: managed("hostname"), hosts: managed("hosts") }
+        let mut resolver = managed("resolv.conf");
+        // The image's own may be a link to the file of a service that does not run here.
+        let _ = fs::remove_file(&resolver.path);
+        let contents = format!("nameserver {GATEWAY_ADDRESS}\n");
+        tolerate(resolver.update(|_| contents.into()).step("write /etc/resolv.conf"));
+        Self { hostname: managed("hostname"), hosts: managed("hosts"), resolver }
     }
 
     /// A failure, as on a full root, is only logged.
@@ -31,7 +40,7 @@ impl NameFiles {
 
     /// The files that nobody but the agent has changed.
     pub fn untouched(&self) -> Vec<&Path> {
-        let files = [&self.hostname, &self.hosts].into_iter();
+        let files = [&self.hostname, &self.hosts, &self.resolver].into_iter();
         files.filter(|file| file.is_untouched()).map(|file| file.path.as_path()).collect()
     }
 }
@@ -116,8 +125,6 @@ fn read(file: &File) -> io::Result<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]
@@ -139,10 +146,23 @@ mod tests {
         let etc = root.path().join("etc");
         let mut files = NameFiles::new(&etc);
         files.write("a");
-        assert_eq!(files.untouched(), [etc.join("hostname"), etc.join("hosts")]);
+        assert_eq!(files.untouched(), [etc.join("hostname"), etc.join("hosts"), etc.join("resolv.conf")]);
         fs::write(etc.join("hosts"), "10.0.0.1 db\n").unwrap();
-        assert_eq!(files.untouched(), [etc.join("hostname")]);
+        assert_eq!(files.untouched(), [etc.join("hostname"), etc.join("resolv.conf")]);
         files.write("b");
-        assert_eq!(files.untouched(), [etc.join("hostname")]);
+        assert_eq!(files.untouched(), [etc.join("hostname"), etc.join("resolv.conf")]);
+    }
+
+    #[test]
+    fn a_dangling_resolver_link_is_replaced_and_a_later_edit_survives_forks() {
+        let etc = tempfile::tempdir().unwrap();
+        let path = etc.path().join("resolv.conf");
+        std::os::unix::fs::symlink("missing/stub-resolv.conf", &path).unwrap();
+        let mut files = NameFiles::new(etc.path());
+        assert_eq!(fs::read_to_string(&path).unwrap(), "nameserver 192.0.0.1\n");
+        fs::write(&path, "nameserver 10.0.0.1\n").unwrap();
+        files.write("a");
+        assert_eq!(fs::read_to_string(&path).unwrap(), "nameserver 10.0.0.1\n");
+        assert!(!files.untouched().contains(&path.as_path()));
     }
 }

@@ -1,5 +1,6 @@
 //! Safe forms of the system calls that `nix` lacks. All of the agent's `unsafe` is under here.
 
+pub mod interface;
 pub mod spawn;
 
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -67,17 +68,6 @@ pub fn reseed_kernel(random_device: impl AsFd, entropy: &[u8; 32]) -> nix::Resul
     Errno::result(unsafe { libc::ioctl(fd, RNDADDENTROPY, &info) })?;
     // SAFETY: RNDRESEEDCRNG takes no argument.
     Errno::result(unsafe { libc::ioctl(fd, RNDRESEEDCRNG) }).map(drop)
-}
-
-/// Brings up the loopback interface, through any socket.
-pub fn raise_loopback(socket: impl AsFd) -> nix::Result<()> {
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    #[expect(clippy::cast_possible_truncation, reason = "the flag is 1")]
-    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
-    let request = libc::ifreq { ifr_name, ifr_ifru };
-    // SAFETY: SIOCSIFFLAGS copies one `ifreq`, of which it uses the name and the flags.
-    Errno::result(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCSIFFLAGS, &request) }).map(drop)
 }
 
 /// Unlocks a new pseudo-terminal and opens its other end.
