@@ -42,6 +42,22 @@ impl Tree {
         Ok(Self { root: std::path::absolute(root)?, status })
     }
 
+    /// Whether the daemon runs as this process's user.
+    pub fn is_ours(&self) -> bool {
+        nix::unistd::geteuid().as_raw() == self.status.uid
+    }
+
+    /// Fails unless this is the daemon's user, who alone can reach the store and signal the daemon.
+    pub fn require_operator(&self, action: &str) -> Result<()> {
+        let (root, uid) = (&self.root, self.status.uid);
+        ensure!(
+            self.is_ours(),
+            "the daemon of {root:?} runs as {}, and only that user can {action}",
+            user_name(uid)
+        );
+        Ok(())
+    }
+
     pub fn tags(&self) -> Result<Vec<String>> {
         names(&self.root)
     }
@@ -64,6 +80,11 @@ impl Tree {
     }
 }
 
+/// A user's name, or else number.
+pub fn user_name(uid: u32) -> String {
+    nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+}
+
 fn names(dir: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(dir).with_context(|| format!("cannot list {dir:?}"))?;
     let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
@@ -81,10 +102,12 @@ pub struct Leased {
 }
 
 impl Dir {
-    /// Turns an errno into what `error` says of it.
+    /// Turns an errno into what `error` says of it, or `.error` to someone who may not read that.
     fn explained<T>(&self, result: io::Result<T>) -> Result<T> {
         result.map_err(|error| {
-            let log = fs::read_to_string(self.0.join("error")).unwrap_or_default();
+            let mut logs =
+                [self.0.join("error")].into_iter().chain(self.0.ancestors().map(|dir| dir.join(".error")));
+            let log = logs.find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
             anyhow!("{}: {}", self.0.display(), log.lines().last().unwrap_or(&error.to_string()))
         })
     }

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use forkd_fs::units::format_size;
 use serde_json::{Value, json};
 
-use crate::client::{Dir, Tree};
+use crate::client::{Dir, Tree, user_name};
 
 /// Deeper rows are indented no further, so that a long chain still fits a screen.
 const DEEPEST_INDENT: usize = 12;
@@ -26,10 +27,17 @@ struct Row {
     is_snapshot: bool,
 }
 
+/// Its `info`, or for someone who may not read that, its name and owner.
+fn describe(dir: &Dir) -> Option<Value> {
+    let outside =
+        || Some(json!({ "name": dir.0.file_name()?.to_str()?, "owner": dir.0.metadata().ok()?.uid() }));
+    dir.info().ok().or_else(outside)
+}
+
 /// Each snapshot, then its sandboxes, then the snapshots built on it. What vanishes meanwhile is
 /// left out.
 fn rows(tree: &Tree) -> Result<Vec<Row>> {
-    let row = |level, dir: Dir, is_snapshot| Some(Row { level, info: dir.info().ok()?, dir, is_snapshot });
+    let row = |level, dir: Dir, is_snapshot| Some(Row { level, info: describe(&dir)?, dir, is_snapshot });
     let tags = tree.tags()?;
     let mut branches: HashMap<Option<String>, Vec<Row>> = HashMap::new();
     for snapshot in tags.iter().filter_map(|tag| row(0, Dir(tree.root.join(tag)), true)) {
@@ -71,17 +79,20 @@ pub fn run(args: &Args) -> Result<()> {
     let label = |row: &Row| "  ".repeat(row.level.min(DEEPEST_INDENT)) + &text(&row.info["name"]);
     let width = rows.iter().map(|row| label(row).len()).max().unwrap_or(0).max(4);
     let mut table = format!(
-        "{:width$}  {:8}  {:8}  {:>5}  {:>10}  {:>10}\n",
+        "{:width$}  {:8}  {:8}  {:>5}  {:>10}  {:>10}  OWNER\n",
         "NAME", "KIND", "STATE", "DEPTH", "LAYER", "MEMORY"
     );
+    let mut owners = HashMap::new();
     for row in &rows {
         let Row { info, .. } = row;
         let depth = info["depth"].as_u64().map_or("-".into(), |depth| depth.to_string());
         let (state, layer, memory) =
             (text(&info["state"]), size(&info["layer_bytes"]), size(&info["memory_bytes"]));
+        let uid = info["owner"].as_u64().and_then(|uid| u32::try_from(uid).ok());
+        let owner = owners.entry(uid).or_insert_with(|| uid.map_or("-".into(), user_name));
         writeln!(
             table,
-            "{:width$}  {:8}  {state:8}  {depth:>5}  {layer:>10}  {memory:>10}",
+            "{:width$}  {:8}  {state:8}  {depth:>5}  {layer:>10}  {memory:>10}  {owner}",
             label(row),
             kind(row)
         )?;

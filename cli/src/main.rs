@@ -57,7 +57,7 @@ fn main() -> ExitCode {
     forkd_fs::daemon::raise_descriptor_limit();
     let outcome = match command {
         Command::Quickstart => quickstart::run(),
-        Command::Mount(args) => mount::mount(&args),
+        Command::Mount(args) => mount::mount(&args, &std::env::args_os().skip(2).collect::<Vec<_>>()),
         Command::Umount(args) => mount::umount(&args),
         Command::Bake(args) => bake::run(&args),
         Command::Ls(args) => list::run(&args),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use forkd_fs::units::format_size;
 use forkd_store::Store;
 
@@ -19,9 +19,15 @@ pub struct Args {
 
 impl Args {
     fn open(&self) -> Result<Store> {
-        let mounted = || Tree::open().ok().map(|tree| tree.status.store);
-        let dir = self.store.clone().or_else(mounted).map_or_else(crate::mount::default_store, Ok)?;
-        ensure!(dir.join("format").exists(), "there is no store at {dir:?}; name one with --store");
+        let dir = match (&self.store, Tree::open()) {
+            (Some(dir), _) => dir.clone(),
+            (None, Ok(tree)) => tree.require_operator("maintain its store").map(|()| tree.status.store)?,
+            (None, Err(_)) => crate::mount::default_store()?,
+        };
+        let found = dir.join("format").try_exists();
+        let found =
+            found.with_context(|| format!("cannot look into {dir:?}; run this as the store's owner"))?;
+        ensure!(found, "there is no store at {dir:?}; name one with --store");
         Ok(Store::open(&dir)?)
     }
 

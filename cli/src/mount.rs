@@ -1,7 +1,9 @@
 //! `forkd mount` and `forkd umount`.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -43,9 +45,21 @@ pub struct MountArgs {
     /// Stay attached and log to stderr
     #[arg(long)]
     foreground: bool,
+    /// Open the tree to other users, and let this group's members fork (root only)
+    #[arg(long, value_name = "NAME|GID", value_parser = group)]
+    group: Option<u32>,
     /// The most sandboxes at once [default: what the limit on open files allows]
     #[arg(long, value_name = "N")]
     max_sandboxes: Option<usize>,
+    /// The most guest memory that all sandboxes together may claim
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    max_memory: Option<u64>,
+    /// The most sandboxes that one user, other than root, may own
+    #[arg(long, value_name = "N")]
+    user_sandboxes: Option<usize>,
+    /// The most guest memory that the sandboxes of one user, other than root, may claim
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    user_memory: Option<u64>,
     /// The most job output that one sandbox keeps
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = units::parse_size)]
     max_output: u64,
@@ -55,6 +69,12 @@ pub struct MountArgs {
     /// Report readiness, or the error, on stdout
     #[arg(long, hide = true)]
     detached: bool,
+}
+
+fn group(text: &str) -> Result<u32> {
+    let named = nix::unistd::Group::from_name(text).ok().flatten().map(|group| group.gid.as_raw());
+    let gid = named.or_else(|| text.parse().ok().filter(|gid| *gid != u32::MAX));
+    gid.context("there is no such group; make it with `groupadd`, or give a number")
 }
 
 fn patience(text: &str) -> Result<Duration> {
@@ -112,15 +132,20 @@ fn prepare_mountpoint(dir: &Path, store: &Path) -> Result<PathBuf> {
     Ok(dir.canonicalize()?)
 }
 
-pub fn mount(args: &MountArgs) -> Result<()> {
-    let outcome = start(args);
+/// `written` is what `args` was parsed from, for the daemon to parse again.
+pub fn mount(args: &MountArgs, written: &[OsString]) -> Result<()> {
+    let outcome = start(args, written);
     if let (Err(error), true) = (&outcome, args.detached) {
         let _ = writeln!(std::io::stdout(), "{error:#}");
     }
     outcome
 }
 
-fn start(args: &MountArgs) -> Result<()> {
+fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
+    ensure!(
+        args.group.is_none() || nix::unistd::geteuid().is_root(),
+        "only root can open a tree to other users; mount as root, or leave out --group"
+    );
     let engine = select_engine(args.vmm)?;
     let store = std::path::absolute(args.store.clone().map_or_else(default_store, Ok)?)?;
     let mountpoint = prepare_mountpoint(&args.dir.clone().unwrap_or_else(default_root), &store)?;
@@ -133,11 +158,16 @@ fn start(args: &MountArgs) -> Result<()> {
         daemon::raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / Limits::DESCRIPTORS_PER_SANDBOX;
     let limits = Limits {
         max_sandboxes: args.max_sandboxes.unwrap_or(room.min(10_000).try_into()?),
+        max_memory_bytes: args.max_memory,
+        user_sandboxes: args.user_sandboxes,
+        user_memory_bytes: args.user_memory,
         max_output_bytes: args.max_output,
         start_timeout_ms: args.start_timeout.as_millis().try_into()?,
     };
     if !args.foreground {
-        return detach(args, &mountpoint, &store, limits);
+        // So that `ps` shows which tree a daemon serves.
+        let implied = args.dir.is_none().then(|| mountpoint.into_os_string());
+        return detach(written.iter().cloned().chain(implied), &store);
     }
 
     log_to_stderr();
@@ -149,25 +179,18 @@ fn start(args: &MountArgs) -> Result<()> {
             let _ = writeln!(std::io::stdout(), "{READY}");
         }
     };
-    Ok(daemon::run(daemon::Config { mountpoint, store, engine, limits, keeper }, ready)?)
+    Ok(daemon::run(daemon::Config { mountpoint, store, engine, limits, group: args.group, keeper }, ready)?)
 }
 
 /// Starts the daemon in a session of its own, and waits for its word.
-fn detach(args: &MountArgs, mountpoint: &Path, store: &Store, limits: Limits) -> Result<()> {
+fn detach(arguments: impl Iterator<Item = OsString>, store: &Store) -> Result<()> {
     let log = store.dir().join(LOG);
-    let vmm = args.vmm.to_possible_value().context("every choice has a name")?;
     let mut command = Command::new(std::env::current_exe()?);
-    command
-        .args(["mount", "--foreground", "--detached", "--vmm", vmm.get_name(), "--store"])
-        .args([store.dir(), mountpoint]);
-    command
-        .arg(format!("--max-sandboxes={}", limits.max_sandboxes))
-        .arg(format!("--max-output={}", limits.max_output_bytes));
-    command.arg(format!("--start-timeout={}ms", limits.start_timeout_ms));
+    command.args(["mount", "--foreground", "--detached"]).args(arguments);
     command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        .stderr(File::options().append(true).create(true).open(&log)?);
+        .stderr(File::options().append(true).create(true).mode(0o600).open(&log)?);
     // SAFETY: both calls are async-signal-safe, and close nothing before the exec.
     unsafe {
         command.pre_exec(|| {
@@ -208,7 +231,9 @@ pub fn umount(args: &UmountArgs) -> Result<()> {
     if mounts::is_stale(&dir) {
         return Ok(mounts::detach(&dir)?);
     }
-    let status = Tree::at(&dir)?.status;
+    let tree = Tree::at(&dir)?;
+    tree.require_operator("unmount it")?;
+    let status = tree.status;
     let daemon = PidFd::open(status.pid)
         .with_context(|| format!("cannot reach the daemon, process {}", status.pid))?;
     // In a container, or from a copy of `.status`, that number is some other process.

@@ -15,7 +15,7 @@ const QUESTION: &str = "numpy.zeros(5).tolist()";
 pub fn run() -> Result<()> {
     if Tree::open().is_err() {
         eprintln!("Mounting {}", default_root().display());
-        mount::mount(&mount::MountArgs::try_parse_from(["mount"])?)?;
+        mount::mount(&mount::MountArgs::try_parse_from(["mount"])?, &[])?;
     }
     let tree = Tree::open()?;
     if tree.has(TAG) {

@@ -30,6 +30,8 @@ pub struct Config {
     pub store: Store,
     pub engine: Engine,
     pub limits: Limits,
+    /// Opens the tree to other users, and lets the members of this group fork.
+    pub group: Option<u32>,
     /// A command that calls [`crate::keeper::serve`] with two further arguments: the store and the
     /// run directory.
     pub keeper: Command,
@@ -38,14 +40,14 @@ pub struct Config {
 /// Serves the tree until it is unmounted or the process is told to end. Calls `ready` once the tree
 /// is usable.
 pub fn run(config: Config, ready: impl FnOnce()) -> Result<()> {
-    let Config { mountpoint, store, engine, limits, keeper } = config;
+    let Config { mountpoint, store, engine, limits, group, keeper } = config;
     let _claim = claim(store.dir())?;
     let run_dir = RunDir::create(store.dir())?;
     let keeper = KeeperProcess::start(keeper, store.dir(), &run_dir.path)?;
     let executor = tokio::runtime::Runtime::new().map_err(|cause| Error::io("start threads", cause))?;
     let served = executor.block_on(async {
         let spool = run_dir.store.join(SPOOL);
-        let runtime = Runtime::start(store, engine, limits, &run_dir.path, spool, keeper.0.id())?;
+        let runtime = Runtime::start(store, engine, limits, group, &run_dir.path, spool, keeper.0.id())?;
         let keeper = PidFd::open(keeper.0.id()).map_err(|cause| Error::io("watch the keeper", cause))?;
         serve(&mountpoint, runtime, keeper, ready).await
     });
@@ -58,7 +60,8 @@ async fn serve(mountpoint: &Path, runtime: Arc<Runtime>, keeper: PidFd, ready: i
     let [mut terminate, mut interrupt, mut hangup] =
         [listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?];
     // One thread reads requests, so a `close` is always seen before whatever its caller does next.
-    let session = mounts::mount(TreeFs::new(runtime.clone()), mountpoint, "forkd", 1)?;
+    let session =
+        mounts::mount(TreeFs::new(runtime.clone()), mountpoint, "forkd", 1, runtime.group.is_some())?;
     let (ended, unmounted) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || ended.send(session.run()));
     tracing::info!(?mountpoint, "serving");

@@ -81,7 +81,7 @@ fn guest_errno(claimed: i32) -> Errno {
 pub(crate) struct ErrorLog(Mutex<VecDeque<String>>);
 
 impl ErrorLog {
-    const KEPT: usize = 100;
+    pub(crate) const KEPT: usize = 100;
 
     pub(crate) fn record(&self, operation: impl Display, cause: impl Display) {
         let line = one_line(&format!("{operation}: {cause}"));

@@ -5,12 +5,14 @@
 //! - `fuse` translates, and holds no sandbox logic.
 //! - [`keeper`] is the second process: it starts VMMs and serves their memory.
 
+mod access;
 mod command;
 pub mod daemon;
 mod error;
 mod fuse;
 pub mod keeper;
 pub mod mounts;
+mod procfs;
 mod runtime;
 mod settings;
 mod tree;

@@ -5,21 +5,26 @@ use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use fuser::{Config, FileAttr, FileType, Filesystem, INodeNo, KernelConfig, MountOption, Session};
+use fuser::{
+    Config, FileAttr, FileType, Filesystem, INodeNo, KernelConfig, MountOption, Session, SessionACL,
+};
 use nix::mount::{MntFlags, umount2};
 use nix::unistd::{getegid, geteuid};
 
 use crate::error::{Errno, Error, Result, error};
 
-/// Mounts `filesystem` for this user alone. Device nodes and setuid bits in it carry no power.
+/// Mounts `filesystem` for this user alone, or with `allow_other` for everyone: the kernel then checks
+/// no permissions, so the filesystem must. Device nodes and setuid bits in it carry no power.
 pub(crate) fn mount<F: Filesystem>(
     filesystem: F,
     dir: &Path,
     name: &str,
     threads: usize,
+    allow_other: bool,
 ) -> Result<Session<F>> {
     let mut config = Config::default();
     config.mount_options = vec![MountOption::FSName(name.into()), MountOption::NoDev, MountOption::NoSuid];
+    config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(threads);
     Session::new(filesystem, dir, &config)
         .map_err(|cause| error!(EIO, "cannot mount {dir:?}: {cause}; `forkd doctor` checks what FUSE needs"))

@@ -1,8 +1,10 @@
 //! `bake --from`: a fork, some jobs and a branch, all through the tree.
 
 use std::ffi::OsStr;
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 
@@ -27,7 +29,14 @@ pub(super) fn bake(tree: &Tree, parent: &str, args: &Args) -> Result<()> {
     prepare::run_commands(sandbox, args)?;
     sandbox.ctl(&defaults)?;
     prepare::start_and_warm(sandbox, args)?;
-    sandbox.ctl(&format!("branch {}", args.tag))
+    sandbox.ctl(&format!("branch {}", args.tag))?;
+    // What the daemon's user bakes is for the whole group, as a base is.
+    if tree.is_ours() {
+        let path = tree.root.join(args.tag.as_str());
+        fs::set_permissions(&path, Permissions::from_mode(0o750))
+            .with_context(|| format!("cannot share {path:?}"))?;
+    }
+    Ok(())
 }
 
 impl Workbench for Dir {

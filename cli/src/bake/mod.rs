@@ -95,7 +95,10 @@ pub fn run(args: &Args) -> Result<()> {
     args.variables()?;
     match &args.from {
         Some(parent) => layer::bake(&tree, parent, args)?,
-        None => base::bake(&tree.status, args)?,
+        None => {
+            tree.require_operator("bake a base; build on one with --from")?;
+            base::bake(&tree.status, args)?;
+        }
     }
     let bytes = tree.snapshot(tag)?.info()?["layer_bytes"].as_u64().unwrap_or(0);
     eprintln!("Baked {} ({} of memory stored)", path.display(), format_size(bytes));

@@ -138,9 +138,14 @@ fn lease(dir: &str) -> Result<(File, PathBuf), String> {
     Ok((file, Path::new(dir).join(name.trim())))
 }
 
-/// What the current directory's `error` file says of a failure.
+/// What the current directory's `error` file says of a failure, or the tree's `.error` to someone
+/// who may not read that.
 fn explain(error: io::Error) -> String {
-    let log = fs::read_to_string("error").unwrap_or_default();
+    let own = || {
+        let here = std::env::current_dir().ok()?;
+        here.ancestors().find_map(|dir| fs::read_to_string(dir.join(".error")).ok())
+    };
+    let log = fs::read_to_string("error").ok().or_else(own).unwrap_or_default();
     log.lines().last().map_or_else(|| error.to_string(), str::to_owned)
 }
 

@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use crate::error::Result;
+use crate::procfs::ThreadStatus;
 use crate::tree::RENAME_PATIENCE;
 
 /// Signals that programs take in passing. The kernel restarts no FUSE call, even for a handler that
@@ -127,12 +128,9 @@ pub(super) fn is_ready(future: impl Future<Output = ()>) -> bool {
 }
 
 fn has_only_passing_signals(thread: u32) -> bool {
-    let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
-    let mask = |field: &str| {
-        let value = status.lines().find_map(|line| line.strip_prefix(field));
-        value.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0)
-    };
-    let pending = (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:");
+    let status = ThreadStatus::of(thread);
+    let mask = |field| u64::from_str_radix(status.field(field), 16).unwrap_or(0);
+    let pending = (mask("SigPnd") | mask("ShdPnd")) & !mask("SigBlk");
     let passing = PASSING_SIGNALS.iter().fold(0, |mask, signal| mask | 1 << (signal - 1));
     pending != 0 && pending & !passing == 0
 }

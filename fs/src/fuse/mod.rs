@@ -14,6 +14,7 @@ use tokio::task::AbortHandle;
 use calls::{Calls, Patience};
 use tables::{Handles, Inodes};
 
+use crate::access::{Caller, Credentials};
 use crate::error::Result;
 use crate::runtime::Runtime;
 use crate::tree::{Attributes, Caching, Found, Listed, Node, OpenFile, Tree};
@@ -54,10 +55,10 @@ impl TreeFs {
         &self,
         request: &Request,
         inode: INodeNo,
-        call: impl FnOnce(Arc<State>, Node) -> F,
+        call: impl FnOnce(Arc<State>, Credentials, Node) -> F,
         reply: impl FnOnce(Result<T, fuser::Errno>) + Send + 'static,
     ) {
-        let call = self.state.node(inode).map(|node| call(self.state.clone(), node));
+        let call = self.state.node(inode).map(|node| call(self.state.clone(), caller(request).into(), node));
         self.calls.serve(request, Patience::Some, async { call?.await }, reply);
     }
 
@@ -85,14 +86,14 @@ impl TreeFs {
         &self,
         request: &Request,
         parent: INodeNo,
-        call: impl FnOnce(Arc<Tree>, Node) -> F,
+        call: impl FnOnce(Arc<Tree>, Credentials, Node) -> F,
         reply: ReplyEntry,
     ) {
         let state = self.state.clone();
         self.on(
             request,
             parent,
-            |state, dir| call(state.tree.clone(), dir),
+            |state, who, dir| call(state.tree.clone(), who, dir),
             move |found| match found {
                 Ok(found) => {
                     let lifetime = if found.lasting { LASTING } else { NEVER };
@@ -123,6 +124,12 @@ impl State {
         };
         (self.files.lock().add(Opened { file, poller: None }), flags)
     }
+}
+
+/// The kernel leaves the ids out only on an idmapped mount, which the tree does not offer.
+fn caller(request: &Request) -> Caller {
+    const NOBODY: u32 = u32::MAX;
+    Caller { uid: request.uid().unwrap_or(NOBODY), gid: request.gid().unwrap_or(NOBODY), pid: request.pid() }
 }
 
 fn file_type(mode: u32) -> FileType {

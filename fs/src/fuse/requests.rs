@@ -55,7 +55,12 @@ impl TreeFs {
         reply: ReplyEntry,
     ) {
         let name = name.to_owned();
-        self.on_entry(request, parent, |tree, dir| async move { tree.make(dir, &name, new?).await }, reply);
+        self.on_entry(
+            request,
+            parent,
+            |tree, who, dir| async move { tree.make(&who, dir, &name, new?).await },
+            reply,
+        );
     }
 }
 
@@ -81,10 +86,10 @@ impl Filesystem for TreeFs {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (name, caller) = (name.to_owned(), request.pid());
-        let lookup = |tree: Arc<Tree>, dir| async move {
+        let lookup = |tree: Arc<Tree>, who, dir| async move {
             tokio::select! {
                 biased;
-                found = tree.lookup(dir, &name) => found,
+                found = tree.lookup(&who, dir, &name) => found,
                 () = stuck_in_rename(caller) => Err(error!(ETIMEDOUT, "the guest has not answered")),
             }
         };
@@ -100,7 +105,7 @@ impl Filesystem for TreeFs {
         self.on(
             request,
             inode,
-            |state, node| async move { state.tree.attributes(node).await },
+            |state, who, node| async move { state.tree.attributes(&who, node).await },
             with_attributes(reply),
         );
     }
@@ -129,7 +134,7 @@ impl Filesystem for TreeFs {
         self.on(
             request,
             inode,
-            |state, node| async move { state.tree.update(node, update).await },
+            |state, who, node| async move { state.tree.update(&who, node, update).await },
             with_attributes(reply),
         );
     }
@@ -138,14 +143,19 @@ impl Filesystem for TreeFs {
         self.on(
             request,
             inode,
-            |state, node| async move { state.tree.check_access(node, mask.bits()).await },
+            |state, who, node| async move { state.tree.check_access(&who, node, mask.bits()).await },
             done(reply),
         );
     }
 
     fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
         let reply = answer!(reply, |target| reply.data(&OsString::into_vec(target)));
-        self.on(request, inode, |state, node| async move { state.tree.read_link(node).await }, reply);
+        self.on(
+            request,
+            inode,
+            |state, who, node| async move { state.tree.read_link(&who, node).await },
+            reply,
+        );
     }
 
     fn mkdir(
@@ -196,15 +206,15 @@ impl Filesystem for TreeFs {
         self.on(
             request,
             parent,
-            |state, dir| async move { state.tree.remove_file(dir, &name).await },
+            |state, who, dir| async move { state.tree.remove_file(&who, dir, &name).await },
             done(reply),
         );
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        let remove = |state: Arc<State>, dir| async move {
-            let removed = state.tree.remove_dir(dir, &name).await?;
+        let remove = |state: Arc<State>, who, dir| async move {
+            let removed = state.tree.remove_dir(&who, dir, &name).await?;
             removed.inspect(|node| state.inodes.lock().retire(*node));
             Ok(())
         };
@@ -223,15 +233,15 @@ impl Filesystem for TreeFs {
         reply: ReplyEmpty,
     ) {
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
-        let rename = |state: Arc<State>, dir| async move {
-            state.tree.rename((dir, &name), (state.node(new_parent)?, &new_name), flags.bits()).await
+        let rename = |state: Arc<State>, who, dir| async move {
+            state.tree.rename(&who, (dir, &name), (state.node(new_parent)?, &new_name), flags.bits()).await
         };
         self.on(request, parent, rename, done(reply));
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let open = |state: Arc<State>, node| async move {
-            Ok(state.add_file(state.tree.open(node, flags.0).await?))
+        let open = |state: Arc<State>, who, node| async move {
+            Ok(state.add_file(state.tree.open(&who, node, flags.0).await?))
         };
         self.on(request, inode, open, answer!(reply, |(handle, flags)| reply.opened(handle, flags)));
     }
@@ -249,8 +259,8 @@ impl Filesystem for TreeFs {
         reply: ReplyCreate,
     ) {
         let name = name.to_owned();
-        let create = |state: Arc<State>, dir| async move {
-            let (found, file) = state.tree.create(dir, &name, mode, flags).await?;
+        let create = |state: Arc<State>, who, dir| async move {
+            let (found, file) = state.tree.create(&who, dir, &name, mode, flags).await?;
             Ok((state.remember(&found), state.add_file(file)))
         };
         let reply = answer!(reply, |(attr, (handle, flags))| reply.created(
@@ -381,8 +391,8 @@ impl Filesystem for TreeFs {
     }
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let open = |state: Arc<State>, node| async move {
-            state.tree.check_access(node, libc::R_OK).await?;
+        let open = |state: Arc<State>, who, node| async move {
+            state.tree.check_listing(&who, node)?;
             Ok(state.dirs.lock().add(Arc::default()))
         };
         self.on(request, inode, open, answer!(reply, |handle| reply.opened(handle, FopenFlags::empty())));
@@ -396,9 +406,9 @@ impl Filesystem for TreeFs {
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let list = |state: Arc<State>, node| async move {
+        let list = |state: Arc<State>, who, node| async move {
             if offset == 0 {
-                let entries = state.tree.list_with_dots(node).await?;
+                let entries = state.tree.list_with_dots(&who, node).await?;
                 *state.dirs.lock().get(handle)? = Arc::new(entries);
             }
             state.dirs.lock().get(handle).cloned()
@@ -425,6 +435,6 @@ impl Filesystem for TreeFs {
         let reply = answer!(reply, |Space { block_size, blocks, free_blocks, files, free_files }| {
             reply.statfs(blocks, free_blocks, free_blocks, files, free_files, block_size, 255, block_size);
         });
-        self.on(request, inode, |state, node| async move { state.tree.space(node).await }, reply);
+        self.on(request, inode, |state, who, node| async move { state.tree.space(&who, node).await }, reply);
     }
 }

@@ -50,7 +50,7 @@ impl Views {
         let table = RwLock::new(Table { last_inode: INodeNo::ROOT.0, ..Table::default() });
         let views = Arc::new(Self { table, machines, notifier: OnceLock::new() });
         let threads = forkd_vmm::host::cores().clamp(2, 16);
-        let session = mounts::mount(Served(views.clone()), dir, "forkd-views", threads)?;
+        let session = mounts::mount(Served(views.clone()), dir, "forkd-views", threads, false)?;
         views.notifier.get_or_init(|| session.notifier());
         std::thread::spawn(move || session.run());
         Ok(views)

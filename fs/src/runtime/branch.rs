@@ -9,11 +9,13 @@ use tokio::task::spawn_blocking;
 use super::image::{Image, Reclaim, Seed};
 use super::snapshot::{Meta, Phase, Snapshot};
 use super::{Guest, Object, ROOT, Runtime, Sandbox, Stored};
+use crate::access::Caller;
 use crate::error::{Error, Result, error};
 
 impl Runtime {
     pub(super) async fn branch(
         self: &Arc<Self>,
+        caller: Caller,
         source: &Arc<Sandbox>,
         tag: Name,
         mode: CaptureMode,
@@ -21,7 +23,7 @@ impl Runtime {
     ) -> Result<()> {
         source.guest().await?;
         self.find_snapshot(&tag);
-        let snapshot = Snapshot::new(tag.clone(), Phase::Capturing);
+        let snapshot = Snapshot::new(tag.clone(), Phase::Capturing, self.private_to(caller));
         {
             let mut family = self.family.lock();
             family.check_vacant(ROOT, &tag)?;
@@ -58,12 +60,13 @@ impl Runtime {
             let before = source.jobs.activity();
             let capture = guest.vm.capture(mode).await?;
             let running_jobs = before.running || before != source.jobs.activity();
-            let (promise, seed) = Seed::promised(running_jobs);
+            let (promise, seed) = Seed::promised(running_jobs, guest.image.chain.memory_bytes());
             let meta = Meta {
                 settings: source.settings.lock().render(),
                 mode: Some(capture.mode),
                 pause_us: capture.pause.as_micros().try_into().ok(),
                 expires_unix_ms: None,
+                ownership: snapshot.as_ref().map(|snapshot| *snapshot.ownership.lock()),
             };
             if let Some(snapshot) = &snapshot {
                 snapshot.phase.send_replace(Phase::Writing(seed.clone(), meta.clone()));

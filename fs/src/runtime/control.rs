@@ -6,8 +6,9 @@ use std::time::SystemTime;
 
 use super::snapshot::Snapshot;
 use super::{Job, Object, Runtime, Sandbox, unix_ms};
+use crate::access::{Credentials, Right};
 use crate::command::{self, Command};
-use crate::error::{ErrorLog, Result, error};
+use crate::error::{Result, error};
 use crate::settings::Settings;
 
 /// The owner of a `ctl` file.
@@ -17,29 +18,57 @@ pub(crate) enum Target {
     Job(Arc<Sandbox>, Arc<Job>),
 }
 
-impl Target {
-    pub(crate) fn errors(&self) -> &ErrorLog {
-        match self {
-            Self::Object(object) => object.errors(),
-            Self::Job(sandbox, _) => &sandbox.errors,
-        }
-    }
-}
+/// Binding a port below this takes privilege, which the daemon does not lend.
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 impl Runtime {
     /// Runs one command. Dropping the future leaves it either not begun or carried through.
-    pub(crate) async fn execute(self: &Arc<Self>, target: &Target, command: Command) -> Result<()> {
+    pub(crate) async fn execute(
+        self: &Arc<Self>,
+        who: &Credentials,
+        target: &Target,
+        command: Command,
+    ) -> Result<()> {
+        self.permit_command(who, target, &command)?;
         match (target, command) {
             (Target::Object(parent), Command::Fork { count, prefix }) => {
-                self.check_count(&self.family.lock(), count)?;
+                self.check_caps(&self.family.lock(), who.caller.uid, count, 0)?;
                 let names = (1..=count).map(|nth| command::name(&format!("{prefix}{nth}")));
-                self.fork(parent, names.collect::<Result<_>>()?).await.map(drop)
+                self.fork(who.caller, parent, names.collect::<Result<_>>()?).await.map(drop)
             }
             (Target::Object(Object::Snapshot(snapshot)), command) => {
                 self.on_snapshot(snapshot, command).await
             }
-            (Target::Object(Object::Sandbox(sandbox)), command) => self.on_sandbox(sandbox, command).await,
+            (Target::Object(Object::Sandbox(sandbox)), command) => {
+                self.on_sandbox(who, sandbox, command).await
+            }
             (Target::Job(sandbox, job), command) => on_job(sandbox, job, command),
+        }
+    }
+
+    fn permit_command(&self, who: &Credentials, target: &Target, command: &Command) -> Result<()> {
+        let object = match target {
+            Target::Object(object) => object,
+            Target::Job(sandbox, _) => {
+                return self.permit(who, &Object::Sandbox(sandbox.clone()), Right::Write);
+            }
+        };
+        match command {
+            Command::Fork { .. } => self.permit_fork(who, object),
+            Command::Wait => self.permit(who, object, Right::Read),
+            // The branch is the caller's own, so it shows them all that a fork would.
+            Command::Branch { .. } => {
+                self.permit(who, object, Right::Write).and_then(|()| self.permit_fork(who, object))
+            }
+            Command::Expose { address, .. }
+                if (1..FIRST_UNPRIVILEGED_PORT).contains(&address.port()) && !who.caller.is_root() =>
+            {
+                Err(error!(
+                    EACCES,
+                    "only root may listen on a host port below {FIRST_UNPRIVILEGED_PORT}; choose a higher one, or none"
+                ))
+            }
+            _ => self.permit(who, object, Right::Write),
         }
     }
 
@@ -69,12 +98,18 @@ impl Runtime {
         }
     }
 
-    async fn on_sandbox(self: &Arc<Self>, sandbox: &Arc<Sandbox>, command: Command) -> Result<()> {
+    async fn on_sandbox(
+        self: &Arc<Self>,
+        who: &Credentials,
+        sandbox: &Arc<Sandbox>,
+        command: Command,
+    ) -> Result<()> {
         self.family.lock().get(sandbox.id)?;
         match command {
-            Command::Branch { tag, mode, wait } => self.branch(sandbox, tag, mode, wait).await,
+            Command::Branch { tag, mode, wait } => self.branch(who.caller, sandbox, tag, mode, wait).await,
             Command::Restore(tag) => {
                 let snapshot = self.find_snapshot(&tag).ok_or_else(|| self.no_such_tag(tag.as_str()))?;
+                self.permit(who, &Object::Snapshot(snapshot.clone()), Right::Read)?;
                 let (seed, _) = self.seed_of(&snapshot).await?;
                 sandbox.restore(self, seed, snapshot.label.clone()).await
             }

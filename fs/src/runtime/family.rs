@@ -8,6 +8,7 @@ use forkd_store::Name;
 
 use super::snapshot::Snapshot;
 use super::{Id, Sandbox};
+use crate::access::Ownership;
 use crate::error::{Error, ErrorLog, Result, error};
 
 /// The parent of every snapshot.
@@ -31,6 +32,13 @@ impl Object {
         match self {
             Self::Snapshot(snapshot) => &snapshot.errors,
             Self::Sandbox(sandbox) => &sandbox.errors,
+        }
+    }
+
+    pub(crate) fn ownership(&self) -> Ownership {
+        match self {
+            Self::Snapshot(snapshot) => *snapshot.ownership.lock(),
+            Self::Sandbox(sandbox) => *sandbox.ownership.lock(),
         }
     }
 
@@ -94,6 +102,13 @@ impl Family {
 
     pub(super) fn snapshots(&self) -> impl Iterator<Item = Arc<Snapshot>> {
         self.children(ROOT).filter_map(|(name, _)| self.snapshot(name))
+    }
+
+    pub(super) fn sandboxes(&self) -> impl Iterator<Item = &Arc<Sandbox>> {
+        self.members.values().filter_map(|member| match &member.object {
+            Object::Sandbox(sandbox) => Some(sandbox),
+            Object::Snapshot(_) => None,
+        })
     }
 
     pub(super) fn sandbox_count(&self) -> usize {

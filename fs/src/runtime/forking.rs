@@ -1,4 +1,4 @@
-//! Admitting, moving and removing sandboxes.
+//! Admitting, moving and removing sandboxes. The caller's rights have been checked by then.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use forkd_store::Name;
 use forkd_vmm::{CaptureMode, Vmm, host};
 
 use super::{Family, Id, Object, ROOT, Runtime, Sandbox};
+use crate::access::Caller;
 use crate::error::{Result, error};
 use crate::units::format_size;
 
@@ -16,6 +17,7 @@ impl Runtime {
     /// Forks a child of `parent` for each name, all from one moment: all or none.
     pub(crate) async fn fork(
         self: &Arc<Self>,
+        caller: Caller,
         parent: &Object,
         names: Vec<Name>,
     ) -> Result<Vec<Arc<Sandbox>>> {
@@ -26,36 +28,27 @@ impl Runtime {
                 (seed, settings, snapshot.label.clone())
             }
             Object::Sandbox(source) => {
-                self.admit(&self.family.lock(), parent.id(), &names)?;
+                self.admit(&self.family.lock(), caller.uid, parent.id(), &names, source.claim())?;
                 let seed = self.capture(source, CaptureMode::Live, None).await?;
                 (seed, source.settings.lock().clone(), source.origin.lock().clone())
             }
         };
         let mut family = self.family.lock();
-        self.admit(&family, parent.id(), &names)?;
+        self.admit(&family, caller.uid, parent.id(), &names, seed.memory_bytes)?;
+        let ownership = self.private_to(caller);
         let start = |name: Name| {
-            let child = Sandbox::start(self, &name, seed.clone(), settings.clone(), origin.clone());
+            let child =
+                Sandbox::start(self, &name, seed.clone(), settings.clone(), origin.clone(), ownership);
             family.add(parent.id(), name, Object::Sandbox(child.clone()));
             child
         };
         Ok(names.into_iter().map(start).collect())
     }
 
-    fn admit(&self, family: &Family, parent: Id, names: &[Name]) -> Result<()> {
+    /// `each` is the memory that one child would claim.
+    fn admit(&self, family: &Family, owner: u32, parent: Id, names: &[Name], each: u64) -> Result<()> {
         names.iter().try_for_each(|name| family.check_vacant(parent, name))?;
-        self.check_count(family, names.len())
-    }
-
-    pub(super) fn check_count(&self, family: &Family, more: usize) -> Result<()> {
-        let (have, most) = (family.sandbox_count(), self.limits.max_sandboxes);
-        if more > most.saturating_sub(have) {
-            return Err(error!(
-                EAGAIN,
-                "{have} sandboxes exist, and {more} more would pass the limit of {most}; remove some, or mount with \
-                 --max-sandboxes"
-            ));
-        }
-        Ok(())
+        self.check_caps(family, owner, names.len(), each.saturating_mul(names.len() as u64))
     }
 
     fn check_room(&self, count: usize) -> Result<()> {
@@ -80,7 +73,8 @@ impl Runtime {
     }
 
     /// Removes a childless snapshot or sandbox, and waits until all that it held is free.
-    pub(crate) async fn remove(self: &Arc<Self>, object: Object) -> Result<()> {
+    pub(crate) async fn remove(self: &Arc<Self>, caller: Caller, object: Object) -> Result<()> {
+        tracing::debug!(%caller, id = object.id(), "remove");
         let sandbox = match object {
             Object::Snapshot(snapshot) => return self.remove_snapshot(snapshot).await,
             Object::Sandbox(sandbox) => sandbox,
@@ -102,7 +96,14 @@ impl Runtime {
     }
 
     /// Renames a snapshot, or moves a sandbox undisturbed.
-    pub(crate) async fn relocate(self: &Arc<Self>, object: Object, parent: Id, name: Name) -> Result<()> {
+    pub(crate) async fn relocate(
+        self: &Arc<Self>,
+        caller: Caller,
+        object: Object,
+        parent: Id,
+        name: Name,
+    ) -> Result<()> {
+        tracing::debug!(%caller, id = object.id(), parent, %name, "move");
         match (object, parent) {
             (Object::Snapshot(snapshot), ROOT) => self.rename_snapshot(snapshot, name).await,
             (Object::Snapshot(_), _) => Err(error!(EPERM, "a snapshot stays at the top of the tree")),

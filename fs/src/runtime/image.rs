@@ -119,17 +119,23 @@ impl Image {
 #[derive(Clone)]
 pub(super) struct Seed {
     pub running_jobs: bool,
+    /// The guest's RAM.
+    pub memory_bytes: u64,
     image: watch::Receiver<Option<Result<Arc<Image>>>>,
 }
 
 impl Seed {
     pub(super) fn of(image: Arc<Image>) -> Self {
-        Self { running_jobs: image.stored.running_jobs, image: watch::channel(Some(Ok(image))).1 }
+        let (running_jobs, memory_bytes) = (image.stored.running_jobs, image.chain.memory_bytes());
+        Self { running_jobs, memory_bytes, image: watch::channel(Some(Ok(image))).1 }
     }
 
-    pub(super) fn promised(running_jobs: bool) -> (watch::Sender<Option<Result<Arc<Image>>>>, Self) {
+    pub(super) fn promised(
+        running_jobs: bool,
+        memory_bytes: u64,
+    ) -> (watch::Sender<Option<Result<Arc<Image>>>>, Self) {
         let (promise, image) = watch::channel(None);
-        (promise, Self { running_jobs, image })
+        (promise, Self { running_jobs, memory_bytes, image })
     }
 
     pub(super) async fn image(mut self) -> Result<Arc<Image>> {

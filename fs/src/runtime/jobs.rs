@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::job::{Ending, Reason, TIMED_OUT};
 use super::spool::Quota;
 use super::{Id, Job, ProgramKind};
+use crate::access::Caller;
 use crate::command;
 use crate::error::{Error, Result, error};
 use crate::settings::Settings;
@@ -138,10 +139,16 @@ impl Jobs {
 
     /// Takes a job's whole program, or why there is none. If nothing is ahead of the job, it is on
     /// its way to the guest when this returns.
-    pub(crate) fn submit(self: &Arc<Self>, job: &Arc<Job>, kind: ProgramKind, text: Result<Vec<u8>>) {
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        caller: Caller,
+        job: &Arc<Job>,
+        kind: ProgramKind,
+        text: Result<Vec<u8>>,
+    ) {
         let mut table = self.table.lock();
         match text.map(|text| kind.program(text)) {
-            Ok(Some(program)) => job.queue(program),
+            Ok(Some(program)) => job.queue(caller, program),
             Ok(None) => {
                 job.end(Ending::failed(Reason::Empty, "nothing was written, so there is nothing to run"))
             }

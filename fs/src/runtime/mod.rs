@@ -1,6 +1,7 @@
 //! Snapshots, sandboxes and jobs.
 
 mod branch;
+mod caps;
 mod control;
 mod family;
 mod forking;
@@ -11,6 +12,7 @@ mod job;
 mod jobs;
 mod ports;
 mod prefetch;
+mod rights;
 mod sandbox;
 mod snapshot;
 mod spool;
@@ -54,6 +56,11 @@ fn unix_ms(time: SystemTime) -> u64 {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Limits {
     pub max_sandboxes: usize,
+    /// The memory that all sandboxes together may claim.
+    pub max_memory_bytes: Option<u64>,
+    /// The same two caps for each user but root.
+    pub user_sandboxes: Option<usize>,
+    pub user_memory_bytes: Option<u64>,
     /// Job output and input that one sandbox may keep on disk.
     pub max_output_bytes: u64,
     /// How long a guest may take to answer after its VMM is launched.
@@ -79,6 +86,10 @@ impl Limits {
 pub struct Status {
     pub version: String,
     pub pid: u32,
+    /// The daemon's user.
+    pub uid: u32,
+    /// The group whose members may fork, if the tree is open to other users.
+    pub group: Option<u32>,
     pub keeper_pid: u32,
     pub store: PathBuf,
     pub run_dir: PathBuf,
@@ -102,9 +113,10 @@ impl Status {
 
 pub(crate) struct Runtime {
     pub started: SystemTime,
-    /// Failures in the root directory.
+    /// The daemon's own failures, and those of its user in the root directory.
     pub errors: ErrorLog,
     pub family: Mutex<Family>,
+    pub group: Option<u32>,
     store: Store,
     site: Site,
     keeper: Arc<Keeper>,
@@ -124,6 +136,7 @@ impl Runtime {
         store: Store,
         engine: Engine,
         limits: Limits,
+        group: Option<u32>,
         run_dir: &Path,
         spool_dir: PathBuf,
         keeper_pid: u32,
@@ -135,6 +148,7 @@ impl Runtime {
             started: SystemTime::now(),
             errors: ErrorLog::default(),
             family: Mutex::default(),
+            group,
             store,
             site: Site { engine, launcher: keeper.clone(), run_dir: run_dir.to_owned(), track_writes: true },
             keeper,
@@ -165,6 +179,8 @@ impl Runtime {
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
+            uid: crate::mounts::owner().0,
+            group: self.group,
             keeper_pid: self.keeper_pid,
             store: self.store.dir().to_owned(),
             run_dir: self.site.run_dir.clone(),

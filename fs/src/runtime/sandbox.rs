@@ -16,6 +16,7 @@ use super::jobs::Jobs;
 use super::ports::Ports;
 use super::snapshot::Label;
 use super::{Guest, Id, Runtime, new_id, unix_ms};
+use crate::access::Ownership;
 use crate::error::{Error, ErrorLog, Result, error};
 use crate::settings::Settings;
 
@@ -65,10 +66,20 @@ impl Life {
     }
 }
 
+/// Guest RAM, in bytes.
+#[derive(Clone, Copy)]
+struct Ram {
+    current: u64,
+    /// That of the guest which a restore is starting, or 0.
+    incoming: u64,
+}
+
 pub(crate) struct Sandbox {
     pub id: Id,
     pub created: SystemTime,
     pub errors: ErrorLog,
+    /// Changed only with the family locked, since caps count by owner.
+    pub ownership: Mutex<Ownership>,
     pub settings: Mutex<Settings>,
     pub console: Mutex<Console>,
     pub jobs: Arc<Jobs>,
@@ -77,6 +88,7 @@ pub(crate) struct Sandbox {
     pub(super) origin: Mutex<Label>,
     /// Whether job names may be claimed by inheritance when the guest answers.
     inherits_jobs: bool,
+    ram: Mutex<Ram>,
     life: watch::Sender<Life>,
     first_start: Mutex<Option<JoinHandle<()>>>,
     /// Held over a pause, resume or restore.
@@ -91,18 +103,21 @@ impl Sandbox {
         seed: Seed,
         settings: Settings,
         origin: Label,
+        ownership: Ownership,
     ) -> Arc<Self> {
         let console = Console::default();
         let sandbox = Arc::new(Self {
             id: new_id(),
             created: SystemTime::now(),
             errors: ErrorLog::default(),
+            ownership: Mutex::new(ownership),
             settings: Mutex::new(settings),
             console: Mutex::new(console.clone()),
             jobs: Jobs::new(runtime.spool_dir.clone(), runtime.limits.max_output_bytes),
             ports: Ports::default(),
             origin: Mutex::new(origin),
             inherits_jobs: seed.running_jobs,
+            ram: Mutex::new(Ram { current: seed.memory_bytes, incoming: 0 }),
             life: watch::Sender::new(Life::Starting),
             first_start: Mutex::default(),
             changing: tokio::sync::Mutex::default(),
@@ -235,16 +250,36 @@ impl Sandbox {
         let (this, runtime) = (self.clone(), runtime.clone());
         let restore = async move {
             let _changing = this.changing.lock().await;
-            let (_, name) = runtime.family.lock().place(this.id)?;
+            let name = {
+                let family = runtime.family.lock();
+                let (_, name) = family.place(this.id)?;
+                let owner = this.ownership.lock().uid;
+                runtime.check_caps(&family, owner, 0, seed.memory_bytes.saturating_sub(this.claim()))?;
+                this.ram.lock().incoming = seed.memory_bytes;
+                name
+            };
             let console = Console::default();
             let removed =
                 async { drop(this.life.subscribe().wait_for(|life| matches!(life, Life::Removed)).await) };
-            let (guest, ready) = runtime.start_guest(seed, name.as_str(), console.clone(), removed).await?;
+            let started = runtime.start_guest(seed, name.as_str(), console.clone(), removed).await;
+            let (guest, ready) = started.inspect_err(|_| this.ram.lock().incoming = 0)?;
             (*this.console.lock(), *this.origin.lock()) = (console, origin);
-            this.apply(Event::Restored(guest, ready)).await;
+            let ram = Ram { current: guest.image.chain.memory_bytes(), incoming: 0 };
+            let stop_old = this.apply(Event::Restored(guest, ready));
+            *this.ram.lock() = ram;
+            stop_old.await;
             Ok(())
         };
         tokio::spawn(restore).await?
+    }
+
+    /// The memory that counts against the caps. Whatever raises it checks them first.
+    pub(super) fn claim(&self) -> u64 {
+        let Ram { current, incoming } = *self.ram.lock();
+        match *self.life.borrow() {
+            Life::Failed(_) | Life::Removed => incoming,
+            Life::Starting | Life::Running(_) | Life::Paused(_) => current.max(incoming),
+        }
     }
 
     pub(crate) fn state(&self) -> &'static str {
@@ -261,9 +296,11 @@ impl Sandbox {
         let shape = life.guest().map(|guest| guest.image.stored.machine.shape);
         let name = runtime.family.lock().place(self.id).ok().map(|(_, name)| name);
         let snapshot = self.origin.lock().lock().clone();
+        let owner = self.ownership.lock().uid;
         json!({
             "name": name,
             "state": self.state(),
+            "owner": owner,
             "snapshot": snapshot,
             "vmm": runtime.site.engine.vmm,
             "accelerator": runtime.site.engine.accelerator,

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use super::image::{Image, Seed};
 use super::{Id, Object, ROOT, Runtime, new_id, unix_ms};
+use crate::access::Ownership;
 use crate::error::{Error, ErrorLog, Result, error};
 use crate::settings::Settings;
 
@@ -28,6 +29,8 @@ pub(super) struct Meta {
     pub expires_unix_ms: Option<u64>,
     pub mode: Option<CaptureMode>,
     pub pause_us: Option<u64>,
+    /// `None` stands for [`Runtime::common_ownership`].
+    pub ownership: Option<Ownership>,
 }
 
 impl Meta {
@@ -54,6 +57,7 @@ pub(super) enum Phase {
 pub(crate) struct Snapshot {
     pub id: Id,
     pub errors: ErrorLog,
+    pub(super) ownership: Mutex<Ownership>,
     pub(super) label: Label,
     pub(super) phase: watch::Sender<Phase>,
     /// The tag as it was last read, for the questions that are asked of all snapshots at once.
@@ -72,10 +76,11 @@ pub(super) struct Seen {
 }
 
 impl Snapshot {
-    pub(super) fn new(name: Name, phase: Phase) -> Arc<Self> {
+    pub(super) fn new(name: Name, phase: Phase, ownership: Ownership) -> Arc<Self> {
         Arc::new(Self {
             id: new_id(),
             errors: ErrorLog::default(),
+            ownership: Mutex::new(ownership),
             label: Arc::new(Mutex::new(name)),
             phase: watch::Sender::new(phase),
             seen: Mutex::new(Seen {
@@ -129,7 +134,9 @@ impl Runtime {
         }
         // A tag that cannot be read is listed too, so that it can be seen and removed.
         let tag = self.store.tag(name).transpose()?;
-        let snapshot = Snapshot::new(name.clone(), Phase::Stored);
+        let ownership = tag.as_ref().ok().and_then(|tag| Meta::of(tag).ok()?.ownership);
+        let snapshot =
+            Snapshot::new(name.clone(), Phase::Stored, ownership.unwrap_or(self.common_ownership()));
         tag.iter().for_each(|tag| snapshot.note(tag));
         family.add(ROOT, name.clone(), Object::Snapshot(snapshot.clone()));
         Some(snapshot)
@@ -210,9 +217,11 @@ impl Runtime {
         let failure = layer.as_ref().err().map(|error| crate::one_line(&error.message));
         let layer = layer.ok().flatten();
         let children = self.family.lock().child_count(snapshot.id);
+        let owner = snapshot.ownership.lock().uid;
         json!({
             "name": snapshot.name(),
             "state": state,
+            "owner": owner,
             "id": layer.as_ref().map(|layer| layer.id),
             "parent": self.named_ancestor(snapshot),
             "parent_id": layer.as_ref().and_then(|layer| layer.parent),

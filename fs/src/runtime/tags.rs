@@ -26,6 +26,7 @@ impl Runtime {
             tag.meta = meta.to_value();
             runtime.store.replace_tag(&snapshot.name(), &tag)?;
             snapshot.note(&tag);
+            *snapshot.ownership.lock() = meta.ownership.unwrap_or(runtime.common_ownership());
             runtime.expiry.notify_one();
             Ok(())
         };

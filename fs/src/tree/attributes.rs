@@ -1,21 +1,24 @@
-//! What `stat`, `readlink`, `access` and `df` see.
+//! What `stat`, `readlink` and `df` see, and what `chmod` changes.
 
 use std::ffi::OsString;
 
 use super::{Attributes, GUEST_FILES, JobPart, Node, Part, RUN_PROGRAM, Space, Tree, Update, files};
+use crate::access::{Credentials, Handover, Ownership, Right};
 use crate::error::{Error, Result, error};
 use crate::runtime::Object;
 
 impl Tree {
-    pub(crate) async fn attributes(&self, node: Node) -> Result<Attributes> {
+    pub(crate) async fn attributes(&self, who: &Credentials, node: Node) -> Result<Attributes> {
         match node {
-            Node::Guest(id, path, kind) => self.visit(id).await?.attributes(path, kind).await,
-            _ => self.own_attributes(node),
+            Node::Guest(id, path, kind) => {
+                self.visit(who, id, Right::Read).await?.attributes(path, kind).await
+            }
+            _ => self.own_attributes(who, node),
         }
     }
 
     /// The attributes that need no guest. It fails if the node is gone.
-    pub(super) fn own_attributes(&self, node: Node) -> Result<Attributes> {
+    pub(super) fn own_attributes(&self, who: &Credentials, node: Node) -> Result<Attributes> {
         let mut modified = match node {
             Node::Object(id, _) | Node::Guest(id, ..) => self.object(id)?.created(),
             Node::Job(id, job, _) => self.sandbox(id)?.jobs.get(job)?.created,
@@ -26,7 +29,7 @@ impl Tree {
         let size = match node {
             Node::Run => RUN_PROGRAM.len() as u64,
             Node::Help | Node::RootError | Node::Object(_, Part::Error | Part::Console | Part::Port(_)) => {
-                self.text(node)?.len() as u64
+                self.text(who, node)?.len() as u64
             }
             Node::Object(_, Part::Parent | Part::Root) => self.own_link(node)?.len() as u64,
             Node::Job(id, job, part) => {
@@ -39,8 +42,8 @@ impl Tree {
             }
             _ => 0,
         };
-        let (uid, gid) = crate::mounts::owner();
-        let (number, mode, blocks) = (node.number(), node.mode(), size.div_ceil(512));
+        let Ownership { uid, gid, mode } = self.ownership(node)?;
+        let (number, mode, blocks) = (node.number(), node.mode(mode), size.div_ceil(512));
         Ok(Attributes {
             number,
             mode,
@@ -55,41 +58,43 @@ impl Tree {
         })
     }
 
-    /// The tree's own files take truncation and new times, as `>` and `cp` need, and ignore them.
-    pub(crate) async fn update(&self, node: Node, update: Update) -> Result<Attributes> {
+    pub(crate) async fn update(&self, who: &Credentials, node: Node, update: Update) -> Result<Attributes> {
         if let Node::Guest(id, path, kind) = node {
-            return self.visit(id).await?.update(path, kind, update).await;
+            return self.visit(who, id, Right::Write).await?.update(who.caller, path, kind, update).await;
         }
-        let now = self.own_attributes(node)?;
+        let updated = self.update_own(who, node, update).await;
+        self.noted(who, node, "chmod, chown or truncate", updated)?;
+        self.own_attributes(who, node)
+    }
+
+    /// Only the directory of a snapshot or a sandbox has an owner and a mode to change. Its fixed files
+    /// follow it, and ignore what `chmod -R`, `>` and `cp` ask of them.
+    async fn update_own(&self, who: &Credentials, node: Node, update: Update) -> Result<()> {
+        let now = self.own_attributes(who, node)?;
+        let handover = Handover { uid: update.uid, gid: update.gid, mode: update.mode };
         let same = |new: Option<u32>, old: u32| new.is_none_or(|new| new == old);
         let same_mode = same(update.mode.map(|mode| mode & 0o7777), now.mode & 0o7777);
-        if node.takes_writes()
-            || (same_mode && same(update.uid, now.uid) && same(update.gid, now.gid) && update.size.is_none())
-        {
-            return Ok(now);
-        }
-        self.noted(
-            node,
-            "chmod, chown or truncate",
-            Err(error!(EPERM, "the tree's own files cannot be changed")),
-        )
-    }
-
-    /// As access(2). Only the user who mounted the tree reaches it, and may read and write it all.
-    pub(crate) async fn check_access(&self, node: Node, wanted: i32) -> Result<()> {
-        let executing = wanted & libc::X_OK != 0 && node.mode() & libc::S_IFMT != libc::S_IFDIR;
-        let attributes = if executing { self.attributes(node).await? } else { self.own_attributes(node)? };
-        if executing && attributes.mode & 0o111 == 0 {
-            Err(error!(EACCES, "it is not a program"))
-        } else {
-            Ok(())
-        }
-    }
-
-    pub(crate) async fn read_link(&self, node: Node) -> Result<OsString> {
+        let fixed = || error!(EPERM, "the tree's own files cannot be changed");
         match node {
-            Node::Guest(id, path, _) => self.visit(id).await?.read_link(path).await,
-            _ => self.own_link(node).map(Into::into),
+            _ if update.size.is_some() && node.takes_writes() => self.permit_use(who, node, Right::Write),
+            _ if update.size.is_some() => Err(fixed()),
+            // It is one file in every directory, so `chmod -R` by any owner comes to it.
+            Node::Run => Ok(()),
+            _ if handover == Handover::default() => self.permit(who, node, Right::Write),
+            Node::Object(id, Part::Dir) => self.runtime.hand_over(who, &self.object(id)?, handover).await,
+            Node::Object(..) | Node::Job(..) => self.ownership(node)?.after(who, handover).map(drop),
+            _ if same_mode && same(update.uid, now.uid) && same(update.gid, now.gid) => Ok(()),
+            _ => Err(fixed()),
+        }
+    }
+
+    pub(crate) async fn read_link(&self, who: &Credentials, node: Node) -> Result<OsString> {
+        match node {
+            Node::Guest(id, path, _) => self.visit(who, id, Right::Read).await?.read_link(path).await,
+            _ => {
+                self.noted(who, node, "follow a link", self.permit(who, node, Right::Read))?;
+                self.own_link(node).map(Into::into)
+            }
         }
     }
 
@@ -106,9 +111,9 @@ impl Tree {
         }
     }
 
-    pub(crate) async fn space(&self, node: Node) -> Result<Space> {
+    pub(crate) async fn space(&self, who: &Credentials, node: Node) -> Result<Space> {
         match node {
-            Node::Guest(id, path, _) => self.visit(id).await?.space(path).await,
+            Node::Guest(id, path, _) => self.visit(who, id, Right::Read).await?.space(path).await,
             _ => Ok(Space { block_size: 4096, ..Space::default() }),
         }
     }

@@ -5,45 +5,60 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use super::{Found, JobPart, NewNode, Node, OpenFile, Part, Tree};
+use crate::access::{Credentials, Right};
 use crate::command;
 use crate::error::{Errno, Error, Result, error};
 use crate::runtime::ROOT;
 
 impl Tree {
-    pub(crate) async fn make(&self, dir: Node, name: &OsStr, new: NewNode) -> Result<Found> {
+    pub(crate) async fn make(
+        &self,
+        who: &Credentials,
+        dir: Node,
+        name: &OsStr,
+        new: NewNode,
+    ) -> Result<Found> {
         match (dir, new) {
-            (Node::Guest(id, dir, _), new) => {
-                self.visit(id).await?.make(dir, name.as_bytes(), new).await.map(Found::in_guest)
-            }
+            (Node::Guest(id, dir, _), new) => self
+                .visit(who, id, Right::Write)
+                .await?
+                .make(dir, name.as_bytes(), new)
+                .await
+                .map(Found::in_guest),
             (_, NewNode::Plain { mode, .. }) if mode & libc::S_IFMT == libc::S_IFDIR => {
-                self.found(self.make_dir(dir, name).await?)
+                self.found(who, self.make_dir(who, dir, name).await?)
             }
-            _ => self.refuse_file(dir, name),
+            _ => self.refuse_file(who, dir, name),
         }
     }
 
     pub(crate) async fn create(
         &self,
+        who: &Credentials,
         dir: Node,
         name: &OsStr,
         mode: u32,
         flags: i32,
     ) -> Result<(Found, Arc<dyn OpenFile>)> {
-        let Node::Guest(id, dir, _) = dir else { return self.refuse_file(dir, name) };
-        let (made, file) = self.visit(id).await?.create(dir, name.as_bytes(), mode, flags).await?;
+        let Node::Guest(id, dir, _) = dir else { return self.refuse_file(who, dir, name) };
+        let (made, file) =
+            self.visit(who, id, Right::Write).await?.create(dir, name.as_bytes(), mode, flags).await?;
         Ok((Found::in_guest(made), file))
     }
 
-    async fn make_dir(&self, dir: Node, name: &OsStr) -> Result<Node> {
+    async fn make_dir(&self, who: &Credentials, dir: Node, name: &OsStr) -> Result<Node> {
         let text = name.to_string_lossy();
         let make = async {
             match dir {
                 Node::Root => Err(Error { errno: Errno::EPERM, ..self.runtime.no_such_tag(&text) }),
                 Node::Object(id, Part::Children) => {
-                    let children = self.runtime.fork(&self.object(id)?, vec![command::name(&text)?]).await?;
+                    self.permit_use(who, dir, Right::Write)?;
+                    let children =
+                        self.runtime.fork(who.caller, &self.object(id)?, vec![command::name(&text)?]).await?;
                     Ok(Node::Object(children[0].id, Part::Dir))
                 }
                 Node::Object(id, Part::Jobs) => {
+                    self.permit_use(who, dir, Right::Write)?;
                     let job = self.with_jobs(id).await?.jobs.create(command::name(&text)?)?;
                     Ok(Node::Job(id, job.id, JobPart::Dir))
                 }
@@ -51,25 +66,38 @@ impl Tree {
             }
         };
         let made = make.await;
-        self.noted(dir, format_args!("mkdir {text}"), made)
+        self.noted(who, dir, format_args!("mkdir {text}"), made)
     }
 
-    fn refuse_file<T>(&self, dir: Node, name: &OsStr) -> Result<T> {
-        self.own_attributes(dir)?;
+    fn refuse_file<T>(&self, who: &Credentials, dir: Node, name: &OsStr) -> Result<T> {
+        self.own_attributes(who, dir)?;
         let refusal =
             error!(EPERM, "there is no such file, and none can be made here; .help lists the files");
-        self.noted(dir, format_args!("create {}", name.display()), Err(refusal))
+        self.noted(who, dir, format_args!("create {}", name.display()), Err(refusal))
     }
 
     /// Removes a directory. A fixed one stays, so that `rm -rf` can go on, and its node is given.
-    pub(crate) async fn remove_dir(&self, dir: Node, name: &OsStr) -> Result<Option<Node>> {
+    pub(crate) async fn remove_dir(
+        &self,
+        who: &Credentials,
+        dir: Node,
+        name: &OsStr,
+    ) -> Result<Option<Node>> {
         if let Node::Guest(id, dir, _) = dir {
-            return self.visit(id).await?.remove(dir, name.as_bytes(), true).await.map(|()| None);
+            return self
+                .visit(who, id, Right::Write)
+                .await?
+                .remove(dir, name.as_bytes(), true)
+                .await
+                .map(|()| None);
         }
-        let node = self.lookup(dir, name).await?.node;
+        let node = self.lookup(who, dir, name).await?.node;
         let remove = async {
+            self.permit(who, node, Right::Write)?;
             match node {
-                Node::Object(id, Part::Dir) => self.runtime.remove(self.object(id)?).await.map(|()| None),
+                Node::Object(id, Part::Dir) => {
+                    self.runtime.remove(who.caller, self.object(id)?).await.map(|()| None)
+                }
                 Node::Job(id, job, JobPart::Dir) => {
                     let jobs = &self.sandbox(id)?.jobs;
                     jobs.remove(&jobs.get(job)?);
@@ -80,14 +108,17 @@ impl Tree {
             }
         };
         let operation = format!("rmdir {}", name.display());
-        self.noted(dir, operation, remove.await)
+        self.noted(who, dir, operation, remove.await)
     }
 
     /// Removing a fixed file succeeds and does nothing, so that `rm -rf` can go on.
-    pub(crate) async fn remove_file(&self, dir: Node, name: &OsStr) -> Result<()> {
+    pub(crate) async fn remove_file(&self, who: &Credentials, dir: Node, name: &OsStr) -> Result<()> {
+        if let Node::Guest(id, dir, _) = dir {
+            return self.visit(who, id, Right::Write).await?.remove(dir, name.as_bytes(), false).await;
+        }
+        self.noted(who, dir, format_args!("rm {}", name.display()), self.permit(who, dir, Right::Write))?;
         match dir {
-            Node::Guest(id, dir, _) => self.visit(id).await?.remove(dir, name.as_bytes(), false).await,
-            Node::Object(_, Part::Ports) => match self.lookup(dir, name).await?.node {
+            Node::Object(_, Part::Ports) => match self.lookup(who, dir, name).await?.node {
                 Node::Object(id, Part::Port(port)) => self.sandbox(id)?.ports.unexpose(port),
                 _ => Ok(()),
             },
@@ -95,11 +126,17 @@ impl Tree {
         }
     }
 
-    pub(crate) async fn rename(&self, from: (Node, &OsStr), to: (Node, &OsStr), flags: u32) -> Result<()> {
+    pub(crate) async fn rename(
+        &self,
+        who: &Credentials,
+        from: (Node, &OsStr),
+        to: (Node, &OsStr),
+        flags: u32,
+    ) -> Result<()> {
         match (from.0, to.0) {
             (Node::Guest(id, old, _), Node::Guest(other, new, _)) if id == other => {
                 return self
-                    .visit(id)
+                    .visit(who, id, Right::Write)
                     .await?
                     .rename((old, from.1.as_bytes()), (new, to.1.as_bytes()), flags)
                     .await;
@@ -119,16 +156,21 @@ impl Tree {
                 _ => None,
             };
             let (Node::Object(id, Part::Dir), Some(parent)) =
-                (self.lookup(from.0, from.1).await?.node, parent)
+                (self.lookup(who, from.0, from.1).await?.node, parent)
             else {
                 return Err(error!(
                     EPERM,
                     "only a snapshot can be renamed, and a sandbox moved to a children/"
                 ));
             };
-            self.runtime.relocate(self.object(id)?, parent, command::name(&to.1.to_string_lossy())?).await
+            let object = self.object(id)?;
+            self.runtime.permit(who, &object, Right::Write)?;
+            if parent != ROOT {
+                self.permit_use(who, to.0, Right::Write)?;
+            }
+            self.runtime.relocate(who.caller, object, parent, command::name(&to.1.to_string_lossy())?).await
         };
         let renamed = rename.await;
-        self.noted(from.0, format_args!("mv {} {}", from.1.display(), to.1.display()), renamed)
+        self.noted(who, from.0, format_args!("mv {} {}", from.1.display(), to.1.display()), renamed)
     }
 }

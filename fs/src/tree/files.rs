@@ -1,6 +1,5 @@
 //! Open files. The last close drops one.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,9 +9,9 @@ use forkd_vmm::wire::MAX_PROGRAM;
 use parking_lot::Mutex;
 
 use super::RUN_PROGRAM;
-use crate::command;
+use crate::access::Caller;
 use crate::error::{Result, error};
-use crate::runtime::{Job, OutputReader, ProgramKind, Runtime, Sandbox, Target};
+use crate::runtime::{Job, OutputReader, ProgramKind, Sandbox};
 
 /// How the kernel may treat a file's contents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -103,60 +102,9 @@ impl OpenFile for Text {
     }
 }
 
-type Commands = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
-
-pub(super) struct Ctl {
-    runtime: Arc<Runtime>,
-    target: Target,
-    settings: Text,
-    /// An interrupted write. Shells and Python retry one, and it must then go on, not start again.
-    unfinished: tokio::sync::Mutex<Option<(Vec<u8>, Commands)>>,
-}
-
-impl Ctl {
-    pub(super) fn new(runtime: Arc<Runtime>, target: Target) -> Self {
-        let (reader, read) = (runtime.clone(), target.clone());
-        let settings = Text::new(false, move || reader.settings_of(&read).map(Into::into));
-        Self { runtime, target, settings, unfinished: tokio::sync::Mutex::default() }
-    }
-
-    fn commands(&self, text: &[u8]) -> Commands {
-        let lines: Vec<_> = command::lines(text).collect();
-        let (runtime, target) = (self.runtime.clone(), self.target.clone());
-        Box::pin(async move {
-            for command::Line { label, command } in lines {
-                let done = async { runtime.execute(&target, command?).await }.await;
-                done.inspect_err(|error| match &target {
-                    Target::Job(_, job) => {
-                        target.errors().record(format_args!("jobs/{}: {label}", job.name), error)
-                    }
-                    Target::Object(_) => target.errors().record(label, error),
-                })?;
-            }
-            Ok(())
-        })
-    }
-}
-
-#[async_trait]
-impl OpenFile for Ctl {
-    async fn read(&self, offset: u64, most: usize) -> Result<Vec<u8>> {
-        self.settings.read(offset, most).await
-    }
-
-    async fn write(&self, _offset: u64, bytes: Vec<u8>) -> Result<()> {
-        let mut unfinished = self.unfinished.lock().await;
-        let retried = unfinished.take().filter(|(text, _)| *text == bytes);
-        let (_, commands) =
-            unfinished.insert(retried.unwrap_or_else(|| (bytes.clone(), self.commands(&bytes))));
-        let result = commands.await;
-        *unfinished = None;
-        result
-    }
-}
-
 /// `exec`, `eval` or `argv`. All that is written before the last close is one program.
 pub(super) struct ProgramWriter {
+    opener: Caller,
     sandbox: Arc<Sandbox>,
     job: Arc<Job>,
     kind: ProgramKind,
@@ -165,8 +113,8 @@ pub(super) struct ProgramWriter {
 }
 
 impl ProgramWriter {
-    pub(super) fn new(sandbox: Arc<Sandbox>, job: Arc<Job>, kind: ProgramKind) -> Self {
-        Self { sandbox, job, kind, text: Mutex::new(Ok(Vec::new())) }
+    pub(super) fn new(opener: Caller, sandbox: Arc<Sandbox>, job: Arc<Job>, kind: ProgramKind) -> Self {
+        Self { opener, sandbox, job, kind, text: Mutex::new(Ok(Vec::new())) }
     }
 }
 
@@ -187,6 +135,7 @@ impl OpenFile for ProgramWriter {
 impl Drop for ProgramWriter {
     fn drop(&mut self) {
         self.sandbox.jobs.submit(
+            self.opener,
             &self.job,
             self.kind,
             std::mem::replace(self.text.get_mut(), Ok(Vec::new())),

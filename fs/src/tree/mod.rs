@@ -2,26 +2,31 @@
 
 mod attributes;
 mod change;
+mod ctl;
+mod failures;
 mod files;
 mod guest;
 mod node;
 mod open;
+mod rights;
 
 use std::ffi::{OsStr, OsString};
-use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use forkd_store::Name;
+use parking_lot::Mutex;
 
+use failures::UserLogs;
 pub(crate) use files::{Caching, OpenFile};
-use guest::{GUEST_ROOT, Mirrors, Visit};
+use guest::{GUEST_ROOT, Mirrors};
 pub(crate) use guest::{NewNode, RENAME_PATIENCE, Space, Update};
 pub(crate) use node::Node;
 use node::{CLONE, GUEST_FILES, JOB_PARTS, JobPart, OBJECT_PARTS, Part, ROOT_FILES, SANDBOX_PARTS};
 
-use crate::error::{Errno, Error, Result, error};
+use crate::access::{Credentials, Right};
+use crate::error::{Error, Result, error};
 use crate::runtime::{Id, Object, ROOT, Runtime, Sandbox};
 
 const HELP: &str = include_str!("help.txt");
@@ -66,6 +71,7 @@ impl Found {
 pub(crate) struct Tree {
     runtime: Arc<Runtime>,
     mirrors: Mirrors,
+    user_logs: Mutex<UserLogs>,
 }
 
 fn not_found() -> Error {
@@ -74,7 +80,7 @@ fn not_found() -> Error {
 
 impl Tree {
     pub(crate) fn new(runtime: Arc<Runtime>) -> Self {
-        Self { runtime, mirrors: Mirrors::default() }
+        Self { runtime, mirrors: Mirrors::default(), user_logs: Mutex::default() }
     }
 
     fn object(&self, id: Id) -> Result<Object> {
@@ -92,10 +98,6 @@ impl Tree {
         Ok(sandbox)
     }
 
-    async fn visit(&self, sandbox: Id) -> Result<Visit> {
-        self.mirrors.visit(self.sandbox(sandbox)?).await
-    }
-
     /// The kernel no longer refers to `node`.
     pub(crate) fn forget(&self, node: Node) {
         if let Node::Guest(sandbox, path, _) = node {
@@ -103,27 +105,22 @@ impl Tree {
         }
     }
 
-    fn found(&self, node: Node) -> Result<Found> {
-        Ok(Found { node, attributes: self.own_attributes(node)?, lasting: !node.writes_wait() })
+    fn found(&self, who: &Credentials, node: Node) -> Result<Found> {
+        Ok(Found { node, attributes: self.own_attributes(who, node)?, lasting: !node.writes_wait() })
     }
 
-    /// Notes a failure in the `error` file that covers `node`.
-    fn noted<T>(&self, node: Node, operation: impl Display, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| match node {
-            _ if error.errno == Errno::ESTALE => {}
-            Node::Object(id, _) | Node::Job(id, ..) => {
-                let _ = self.object(id).map(|object| object.errors().record(operation, error));
-            }
-            _ => self.runtime.errors.record(operation, error),
-        })
-    }
-
-    pub(crate) async fn lookup(&self, dir: Node, name: &OsStr) -> Result<Found> {
+    /// Anyone may pass through any directory but a guest's.
+    pub(crate) async fn lookup(&self, who: &Credentials, dir: Node, name: &OsStr) -> Result<Found> {
         let text = name.to_str().unwrap_or_default();
         let valid = || text.parse::<Name>().ok();
         let node = match dir {
             Node::Guest(id, dir, _) => {
-                return self.visit(id).await?.lookup(dir, name.as_bytes()).await.map(Found::in_guest);
+                return self
+                    .visit(who, id, Right::Read)
+                    .await?
+                    .lookup(dir, name.as_bytes())
+                    .await
+                    .map(Found::in_guest);
             }
             Node::Object(id, Part::Dir) if text == GUEST_FILES && self.sandbox(id).is_ok() => {
                 Some(Node::Guest(id, GUEST_ROOT, libc::S_IFDIR))
@@ -155,9 +152,9 @@ impl Tree {
                 let newest = self.with_jobs(id).await?.jobs.newest();
                 let node =
                     newest.map_or(Node::Object(id, Part::Newest(part)), |job| Node::Job(id, job, part));
-                Ok(Found { lasting: false, ..self.found(node)? })
+                Ok(Found { lasting: false, ..self.found(who, node)? })
             }
-            node => self.found(node),
+            node => self.found(who, node),
         }
     }
 
@@ -192,11 +189,14 @@ impl Tree {
         Ok(entries)
     }
 
-    pub(crate) async fn list_with_dots(&self, dir: Node) -> Result<Vec<Listed>> {
-        let show = |(name, node): (OsString, Node)| Listed { name, number: node.number(), mode: node.mode() };
+    pub(crate) async fn list_with_dots(&self, who: &Credentials, dir: Node) -> Result<Vec<Listed>> {
+        self.check_listing(who, dir)?;
+        let show = |(name, node): (OsString, Node)| Listed { name, number: node.number(), mode: node.kind() };
         let mut entries: Vec<Listed> = [".", ".."].map(|name| show((name.into(), dir))).into();
         match dir {
-            Node::Guest(id, dir, _) => entries.extend(self.visit(id).await?.list(dir).await?),
+            Node::Guest(id, dir, _) => {
+                entries.extend(self.visit(who, id, Right::Read).await?.list(dir).await?)
+            }
             _ => entries.extend(self.list(dir).await?.into_iter().map(show)),
         }
         Ok(entries)

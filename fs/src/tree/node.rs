@@ -112,18 +112,41 @@ pub(super) const JOB_PARTS: [(&str, JobPart); 10] = [
 ];
 
 impl Node {
-    /// Its type and permissions, as in `st_mode`.
-    pub(crate) fn mode(self) -> u32 {
+    /// The snapshot or sandbox that it belongs to.
+    pub(super) fn object(self) -> Option<Id> {
+        match self {
+            Self::Object(id, _) | Self::Job(id, ..) | Self::Guest(id, ..) => Some(id),
+            Self::Root | Self::Help | Self::Status | Self::RootError | Self::Run => None,
+        }
+    }
+
+    pub(super) fn is_dir(self) -> bool {
+        self.kind() == libc::S_IFDIR
+    }
+
+    /// Its `st_mode`, given the permissions of what it belongs to.
+    pub(super) fn mode(self, permissions: u32) -> u32 {
+        self.kind()
+            | match self.kind() {
+                libc::S_IFDIR => permissions,
+                libc::S_IFLNK => 0o777,
+                _ if self == Self::Run => 0o755,
+                _ if self.takes_writes() => permissions & 0o666,
+                // Read-only files claim to be writable too, so that a copy of one can be replaced.
+                _ => permissions & 0o644,
+            }
+    }
+
+    /// The type bits of its mode.
+    pub(super) fn kind(self) -> u32 {
         use {JobPart as J, Part as P};
         match self {
             Self::Root
             | Self::Object(_, P::Dir | P::Children | P::Jobs | P::Ports)
-            | Self::Job(.., J::Dir) => libc::S_IFDIR | 0o755,
-            Self::Object(_, P::Parent | P::Root) => libc::S_IFLNK | 0o777,
-            Self::Guest(.., kind) => kind | 0o755,
-            Self::Run => libc::S_IFREG | 0o755,
-            // Read-only files claim to be writable too, so that a copy of one can be replaced.
-            _ => libc::S_IFREG | 0o644,
+            | Self::Job(.., J::Dir) => libc::S_IFDIR,
+            Self::Object(_, P::Parent | P::Root) => libc::S_IFLNK,
+            Self::Guest(.., kind) => kind,
+            _ => libc::S_IFREG,
         }
     }
 

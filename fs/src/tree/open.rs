@@ -6,10 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use forkd_store::Name;
 use serde::Serialize;
 
-use super::files::{Ctl, Exit, Input, Lease, OpenFile, Output, ProgramWriter, RunProgram, Text};
+use super::ctl::Ctl;
+use super::files::{Exit, Input, Lease, OpenFile, Output, ProgramWriter, RunProgram, Text};
+use super::rights::rights_to_open;
 use super::{HELP, JobPart, Node, Part, Tree};
+use crate::access::{Credentials, Right};
 use crate::command;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::runtime::{Object, Target};
 
 fn json(value: impl Serialize) -> Result<Vec<u8>> {
@@ -30,41 +33,50 @@ fn fresh_name(taken: impl Fn(&Name) -> bool) -> Result<Name> {
 
 impl Tree {
     /// `flags` are those of open(2).
-    pub(crate) async fn open(self: &Arc<Self>, node: Node, flags: i32) -> Result<Arc<dyn OpenFile>> {
+    pub(crate) async fn open(
+        self: &Arc<Self>,
+        who: &Credentials,
+        node: Node,
+        flags: i32,
+    ) -> Result<Arc<dyn OpenFile>> {
         if let Node::Guest(id, path, _) = node {
-            return self.visit(id).await?.open(path, flags).await;
+            rights_to_open(flags).try_for_each(|right| self.permit_guest(who, id, right))?;
+            return self.mirrors.visit(self.sandbox(id)?).await?.open(path, flags).await;
         }
-        let writing = flags & libc::O_ACCMODE != libc::O_RDONLY;
         let operation = match node {
             Node::Object(_, Part::CloneChild | Part::CloneJob) => "open .clone",
             Node::Job(.., JobPart::Stdin) => "open stdin",
-            _ if node.takes_writes() => "start a job",
+            Node::Object(_, Part::Program(_)) | Node::Job(.., JobPart::Program(_)) => "start a job",
             _ => "open",
         };
-        let opened = self.open_file(node, writing).await;
-        self.noted(node, operation, opened)
+        let opened = self.open_file(who, node, flags).await;
+        self.noted(who, node, operation, opened)
     }
 
-    async fn open_file(self: &Arc<Self>, node: Node, writing: bool) -> Result<Arc<dyn OpenFile>> {
-        self.own_attributes(node)?;
+    async fn open_file(
+        self: &Arc<Self>,
+        who: &Credentials,
+        node: Node,
+        flags: i32,
+    ) -> Result<Arc<dyn OpenFile>> {
+        self.own_attributes(who, node)?;
+        rights_to_open(flags).try_for_each(|right| self.permit_use(who, node, right))?;
+        let writing = flags & libc::O_ACCMODE != libc::O_RDONLY;
         let runtime = self.runtime.clone();
         Ok(match node {
-            _ if writing && !node.takes_writes() => {
-                return Err(error!(EACCES, "that file is read-only; write to exec, eval or ctl"));
-            }
             Node::Run => Arc::new(RunProgram),
             Node::Object(_, Part::Ctl) | Node::Job(.., JobPart::Ctl) => {
-                Arc::new(Ctl::new(runtime, self.target(node)?))
+                Arc::new(Ctl::new(self.clone(), who, node, self.target(node)?))
             }
             Node::Object(id, Part::Program(kind)) if writing => {
                 let sandbox = self.with_jobs(id).await?;
                 let settings = sandbox.settings.lock().clone();
                 let job = sandbox.jobs.enqueue(&settings)?;
-                Arc::new(ProgramWriter::new(sandbox, job, kind))
+                Arc::new(ProgramWriter::new(who.caller, sandbox, job, kind))
             }
             Node::Object(id, Part::CloneChild) => {
                 let name = fresh_name(|name| runtime.family.lock().child(id, name).is_some())?;
-                let child = runtime.fork(&self.object(id)?, vec![name.clone()]).await?[0].id;
+                let child = runtime.fork(who.caller, &self.object(id)?, vec![name.clone()]).await?[0].id;
                 Arc::new(Lease::new(&name, move || runtime.discard(child)))
             }
             Node::Object(id, Part::CloneJob) => {
@@ -76,24 +88,30 @@ impl Tree {
                 let sandbox = self.sandbox(id)?;
                 let job = sandbox.jobs.get(job)?;
                 match (part, part.lane()) {
-                    (_, Some(lane)) => Arc::new(Output::new(job.open_output(lane))),
+                    (_, Some(lane)) => {
+                        let may_consume = self.ownership(node)?.allows(who, Right::Write);
+                        Arc::new(Output::new(job.open_output(lane, may_consume)))
+                    }
                     (JobPart::Exit, _) => Arc::new(Exit(job)),
                     (JobPart::Stdin, _) if writing => Arc::new(Input::open(job)?),
                     (JobPart::Program(kind), _) if writing => {
                         job.open(&sandbox.settings.lock())?;
-                        Arc::new(ProgramWriter::new(sandbox, job, kind))
+                        Arc::new(ProgramWriter::new(who.caller, sandbox, job, kind))
                     }
-                    _ => self.open_text(node),
+                    _ => self.open_text(who, node),
                 }
             }
-            _ => self.open_text(node),
+            _ => self.open_text(who, node),
         })
     }
 
-    fn open_text(self: &Arc<Self>, node: Node) -> Arc<dyn OpenFile> {
-        let tree = self.clone();
+    fn open_text(self: &Arc<Self>, who: &Credentials, node: Node) -> Arc<dyn OpenFile> {
+        let (tree, who) = (self.clone(), who.pinned());
         let grows = matches!(node, Node::RootError | Node::Object(_, Part::Error | Part::Console));
-        Arc::new(Text::new(grows, move || tree.text(node)))
+        Arc::new(Text::new(grows, move || {
+            tree.permit(&who, node, Right::Read)?;
+            tree.text(&who, node)
+        }))
     }
 
     fn target(&self, node: Node) -> Result<Target> {
@@ -108,15 +126,15 @@ impl Tree {
     }
 
     /// The contents of a file that never waits.
-    pub(super) fn text(&self, node: Node) -> Result<Vec<u8>> {
+    pub(super) fn text(&self, who: &Credentials, node: Node) -> Result<Vec<u8>> {
         let runtime = &self.runtime;
         let line = |text: &str| Ok(format!("{text}\n").into());
         match node {
             Node::Help => Ok(HELP.into()),
             Node::Status => json(runtime.status()?),
-            Node::RootError => Ok(runtime.errors.contents()),
+            Node::RootError => Ok(self.own_failures(who)),
             Node::Object(id, part) => match (self.object(id)?, part) {
-                (object, Part::Error) => Ok(object.errors().contents()),
+                (object, Part::Error) => Ok(self.failures_in(who, &object)),
                 (Object::Snapshot(snapshot), Part::State) => line(runtime.snapshot_state(&snapshot)),
                 (Object::Snapshot(snapshot), Part::Info) => json(runtime.snapshot_info(&snapshot)),
                 (Object::Sandbox(sandbox), Part::State) => line(sandbox.state()),

@@ -20,6 +20,7 @@ pub(crate) use streams::OutputReader;
 
 use super::spool::{Quota, Spool};
 use super::{Id, new_id, unix_ms};
+use crate::access::Caller;
 use crate::error::{Result, error};
 use crate::settings::{Setting, Settings};
 
@@ -70,6 +71,8 @@ struct Setup {
     stream: bool,
     claimed: [bool; 2],
     stdin_opened: bool,
+    /// Who wrote its program. An inherited job has nobody.
+    submitter: Option<Caller>,
     started: Option<SystemTime>,
 }
 
@@ -112,10 +115,11 @@ impl Job {
             Stage::Done { status, reason, at } => Some((status, reason, at)),
             _ => None,
         };
-        let started = self.setup.lock().started;
+        let Setup { started, submitter, .. } = *self.setup.lock();
         json!({
             "name": self.name,
             "state": self.state(),
+            "submitter": submitter.map(|caller| caller.uid),
             "exit": done.map(|(status, ..)| status),
             "reason": done.map(|(_, reason, _)| reason),
             "stdout_bytes": self.output_len(Lane::Stdout),
@@ -207,7 +211,8 @@ impl Job {
         Ok(())
     }
 
-    pub(super) fn queue(&self, program: Program) {
+    pub(super) fn queue(&self, submitter: Caller, program: Program) {
+        self.setup.lock().submitter = Some(submitter);
         self.stage.send_modify(|stage| {
             if let Stage::Opened = stage {
                 *stage = Stage::Queued(program);

@@ -87,9 +87,11 @@ impl Job {
         self.input.close();
     }
 
-    pub(crate) fn open_output(self: &Arc<Self>, lane: Lane) -> OutputReader {
+    /// A streaming job's lane is consumed by its first reader that `may_consume`.
+    pub(crate) fn open_output(self: &Arc<Self>, lane: Lane, may_consume: bool) -> OutputReader {
         let mut setup = self.setup.lock();
-        let consumes = setup.stream && !std::mem::replace(&mut setup.claimed[lane as usize], true);
+        let consumes =
+            may_consume && setup.stream && !std::mem::replace(&mut setup.claimed[lane as usize], true);
         OutputReader { job: self.clone(), lane, consumes }
     }
 }

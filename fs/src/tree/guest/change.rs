@@ -7,8 +7,8 @@ use forkd_vmm::wire::files::{Change, FileReply, FileRequest, NewFile, NewTime, T
 
 use super::file::{GuestFile, RemoteHandle};
 use super::{PathId, Stamp, Visit, ask, stat_in};
+use crate::access::Caller;
 use crate::error::{Errno, Result, error};
-use crate::mounts;
 use crate::tree::{Attributes, Node, OpenFile};
 
 /// The kernel holds a lock on the whole mount over a rename, so no guest may keep one waiting.
@@ -124,12 +124,23 @@ impl Visit {
         Ok(Arc::new(GuestFile::new(self.clone(), id, remote)))
     }
 
-    pub(crate) async fn update(&self, id: PathId, kind: u32, update: Update) -> Result<Attributes> {
-        let (owner, (host_uid, host_gid)) = (self.owner().await?, mounts::owner());
+    /// The caller's own ids stand for the sandbox's user too, so that `cp -a` gives that user the files.
+    pub(crate) async fn update(
+        &self,
+        caller: Caller,
+        id: PathId,
+        kind: u32,
+        update: Update,
+    ) -> Result<Attributes> {
+        let (owner, (host_uid, host_gid)) = (self.owner().await?, self.host_owner);
         let change = Change {
             mode: update.mode.map(|mode| mode & 0o7777),
-            uid: update.uid.map(|uid| owner.filter(|_| uid == host_uid).map_or(uid, |(uid, _)| uid)),
-            gid: update.gid.map(|gid| owner.filter(|_| gid == host_gid).map_or(gid, |(_, gid)| gid)),
+            uid: update.uid.map(|uid| {
+                owner.filter(|_| [host_uid, caller.uid].contains(&uid)).map_or(uid, |(uid, _)| uid)
+            }),
+            gid: update.gid.map(|gid| {
+                owner.filter(|_| [host_gid, caller.gid].contains(&gid)).map_or(gid, |(_, gid)| gid)
+            }),
             size: update.size,
             atime: update.accessed.map(new_time),
             mtime: update.modified.map(new_time),

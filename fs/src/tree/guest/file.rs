@@ -10,7 +10,7 @@ use forkd_vmm::wire::files::{FileReply, FileRequest, Handle};
 use tokio::sync::Mutex;
 
 use super::paths::LEASE;
-use super::{Mirror, PathId, Stamp, Visit, ask, nonsense};
+use super::{Mirror, Owner, PathId, Stamp, Visit, ask, nonsense};
 use crate::error::{Result, error};
 use crate::runtime::{Guest, Id, new_id};
 use crate::tree::{Caching, OpenFile};
@@ -71,6 +71,7 @@ pub(super) struct GuestFile {
     sandbox: Id,
     guest: Id,
     mirror: Arc<Mirror>,
+    host_owner: Owner,
     path: PathId,
     reading: Mutex<Reading>,
     writing: Mutex<Writing>,
@@ -78,13 +79,14 @@ pub(super) struct GuestFile {
 
 impl GuestFile {
     pub(super) fn new(visit: Visit, path: PathId, remote: RemoteHandle) -> Self {
-        let Visit { sandbox, guest, mirror, .. } = visit;
+        let Visit { sandbox, guest, mirror, host_owner, .. } = visit;
         mirror.paths.lock().set_open(path, (guest.id, remote.handle), true);
         Self {
             remote,
             sandbox,
             guest: guest.id,
             mirror,
+            host_owner,
             path,
             reading: Mutex::default(),
             writing: Mutex::default(),
@@ -93,7 +95,13 @@ impl GuestFile {
 
     fn visit(&self) -> Result<Visit> {
         let guest = self.remote.guest.upgrade().ok_or_else(|| error!(ESTALE, "the file's guest is gone"))?;
-        Ok(Visit { sandbox: self.sandbox, guest, mirror: self.mirror.clone(), user: None })
+        Ok(Visit {
+            sandbox: self.sandbox,
+            guest,
+            mirror: self.mirror.clone(),
+            user: None,
+            host_owner: self.host_owner,
+        })
     }
 
     fn request(&self, visit: &Visit, offset: u64, asked: usize) -> Chunk {

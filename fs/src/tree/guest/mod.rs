@@ -22,8 +22,8 @@ use paths::{Paths, Stamp};
 
 use super::node::serial;
 use super::{Attributes, Listed, Node};
+use crate::access::Ownership;
 use crate::error::{Errno, Error, Result, error};
-use crate::mounts;
 use crate::runtime::{Guest, Id, Sandbox};
 
 const MAX_ENTRIES: usize = 500_000;
@@ -48,7 +48,8 @@ impl Mirrors {
         let guest = sandbox.guest().await?;
         let mirror = self.0.lock().entry(sandbox.id).or_default().clone();
         let user = sandbox.settings.lock().user.clone();
-        Ok(Visit { sandbox: sandbox.id, guest, mirror, user })
+        let Ownership { uid, gid, .. } = *sandbox.ownership.lock();
+        Ok(Visit { sandbox: sandbox.id, guest, mirror, user, host_owner: (uid, gid) })
     }
 
     pub(super) fn forget(&self, sandbox: Id, path: PathId) {
@@ -66,6 +67,8 @@ pub(crate) struct Visit {
     guest: Arc<Guest>,
     mirror: Arc<Mirror>,
     user: Option<String>,
+    /// The sandbox's owner and group, which stand for that user on the host.
+    host_owner: Owner,
 }
 
 /// The size of a filesystem and what is free of it.
@@ -134,7 +137,7 @@ impl Visit {
         handle.map_or_else(|| self.path(id, None).map(Target::Path), |handle| Ok(Target::Open(handle)))
     }
 
-    /// The guest's ids for the user that the host's user stands for, if the guest knows that user.
+    /// The guest's ids for the sandbox's user, if the guest knows them.
     async fn owner(&self) -> Result<Option<Owner>> {
         let key = (self.guest.id, self.user.clone());
         let known = self.mirror.owner.lock().clone().filter(|(asked, _)| *asked == key);
@@ -155,11 +158,11 @@ impl Visit {
     }
 
     /// A guest's file as the host sees it: with nothing that would carry power in a copy, and the
-    /// sandbox user's files as the host user's own.
+    /// sandbox user's files as its owner's.
     fn show(&self, id: PathId, stat: &Stat, owner: Option<Owner>) -> (Node, Attributes) {
         let kind = stat.mode & libc::S_IFMT;
         let mode = kind | stat.mode & if kind == libc::S_IFDIR { 0o3777 } else { 0o1777 };
-        let (host_uid, host_gid) = mounts::owner();
+        let (host_uid, host_gid) = self.host_owner;
         let attributes = Attributes {
             number: self.number(stat),
             mode,

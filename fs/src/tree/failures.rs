@@ -1,0 +1,105 @@
+//! Where a failure is written, and who reads it.
+//!
+//! An object's `error` takes lines only from those who control it. Anyone else's go to a log of that
+//! user's own, which is what `.error` shows them.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt::Display;
+
+use parking_lot::Mutex;
+
+use super::{Node, Tree};
+use crate::access::{Credentials, Right};
+use crate::error::{Errno, ErrorLog, Result, one_line};
+use crate::runtime::{Id, Object};
+
+/// Beyond this many users, the one who has been quiet for longest loses their log.
+const USERS_KEPT: usize = 256;
+
+#[derive(Default)]
+pub(super) struct UserLogs {
+    by_uid: HashMap<u32, UserLog>,
+    recorded: u64,
+}
+
+#[derive(Default)]
+struct UserLog {
+    /// Each with the object that it concerns.
+    lines: VecDeque<(Option<Id>, String)>,
+    latest: u64,
+}
+
+impl UserLogs {
+    fn record(&mut self, uid: u32, object: Option<Id>, line: String) {
+        self.recorded += 1;
+        let log = self.by_uid.entry(uid).or_default();
+        if log.lines.len() == ErrorLog::KEPT {
+            log.lines.pop_front();
+        }
+        log.lines.push_back((object, line + "\n"));
+        log.latest = self.recorded;
+        if self.by_uid.len() > USERS_KEPT {
+            let oldest = self.by_uid.values().map(|log| log.latest).min();
+            self.by_uid.retain(|_, log| Some(log.latest) != oldest);
+        }
+    }
+}
+
+/// A user's lines: all of them, or those about one object.
+fn lines_of(logs: &Mutex<UserLogs>, uid: u32, about: Option<Id>) -> Vec<u8> {
+    let logs = logs.lock();
+    let lines = logs.by_uid.get(&uid).into_iter().flat_map(|log| &log.lines);
+    lines
+        .filter(|(object, _)| about.is_none() || *object == about)
+        .flat_map(|(_, line)| line.bytes())
+        .collect()
+}
+
+impl Tree {
+    /// Notes the failure of an operation on `node`.
+    pub(super) fn noted<T>(
+        &self,
+        who: &Credentials,
+        node: Node,
+        operation: impl Display,
+        result: Result<T>,
+    ) -> Result<T> {
+        result.inspect_err(|error| {
+            let Ok(object) = node.object().map(|id| self.object(id)).transpose() else { return };
+            if error.errno == Errno::ESTALE {
+                return;
+            }
+            let controlled = object.as_ref().filter(|object| object.ownership().allows(who, Right::Write));
+            controlled.inspect(|object| object.errors().record(&operation, error));
+            let refused = matches!(error.errno, Errno::EACCES | Errno::EPERM) && !who.caller.is_root();
+            if controlled.is_some() && !refused {
+                return;
+            }
+            if who.caller.is_operator() {
+                self.runtime.errors.record(operation, error);
+            } else {
+                let line = one_line(&format!("{operation}: {error}"));
+                tracing::debug!("{}: {line}", who.caller);
+                self.user_logs.lock().record(who.caller.uid, node.object(), line);
+            }
+        })
+    }
+
+    /// What `.error` shows this caller.
+    pub(super) fn own_failures(&self, who: &Credentials) -> Vec<u8> {
+        if who.caller.is_operator() {
+            self.runtime.errors.contents()
+        } else {
+            lines_of(&self.user_logs, who.caller.uid, None)
+        }
+    }
+
+    /// What an object's `error` shows this caller. A mere reader finds their own failures at the end.
+    pub(super) fn failures_in(&self, who: &Credentials, object: &Object) -> Vec<u8> {
+        let mut text = object.errors().contents();
+        if !object.ownership().allows(who, Right::Write) {
+            text.extend(lines_of(&self.user_logs, who.caller.uid, Some(object.id())));
+        }
+        text
+    }
+}
