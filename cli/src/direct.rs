@@ -1,40 +1,46 @@
-//! Machines that this process runs itself, with no daemon: for baking, and as the benchmark's
-//! baselines. They die with it.
+//! Machines that are no sandboxes: for baking, and for the benchmark. They die with this process.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use forkd_fs::Status;
-use forkd_vmm::process::LocalLauncher;
+use forkd_fs::keeper::Keeper;
 use forkd_vmm::wire::{JobSpec, Program};
-use forkd_vmm::{BootFiles, Console, Shape, Site, Vm};
+use forkd_vmm::{BootFiles, Shape, Site, Tenancy, Vm};
 
-/// A file on the store's disk with no name, so that nothing is left however this process ends.
+/// A file for a VMM. A jail can be lent only a file that has a name, but once the VMM is launched the
+/// name can go, so that nothing is left however this process ends.
 pub struct Scratch {
     pub file: File,
-    /// How other processes reach it.
     pub path: PathBuf,
 }
 
 impl Scratch {
     pub fn new(dir: &Path) -> Result<Self> {
-        let file =
-            tempfile::tempfile_in(dir).with_context(|| format!("cannot make a temporary file in {dir:?}"))?;
-        Ok(Self { path: format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into(), file })
+        let made = tempfile::Builder::new().prefix(forkd_fs::daemon::SCRATCH_PREFIX).tempfile_in(dir);
+        let (file, path) =
+            made.with_context(|| format!("cannot make a temporary file in {dir:?}"))?.keep()?;
+        Ok(Self { file, path })
+    }
+
+    pub fn unlink(&self) {
+        let _ = std::fs::remove_file(&self.path);
     }
 }
 
-pub fn site(status: &Status) -> Site {
-    Site {
-        engine: status.engine(),
-        launcher: Arc::new(LocalLauncher),
-        run_dir: status.run_dir.clone(),
-        track_writes: false,
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.unlink();
     }
+}
+
+/// Where machines are jailed as sandboxes are.
+pub fn site(status: &Status) -> Site {
+    let launcher = Arc::new(Keeper::new(&status.run_dir));
+    Site { engine: status.engine(), launcher, run_dir: status.run_dir.clone(), track_writes: false }
 }
 
 /// A job with the image's defaults.
@@ -52,9 +58,15 @@ pub fn job(program: Program) -> JobSpec {
 }
 
 /// Boots a guest and waits for its agent.
-pub async fn boot(status: &Status, shape: Shape, files: BootFiles<'_>, name: &str) -> Result<Vm> {
-    let (console, patience) = (Console::default(), status.limits.start_timeout());
-    let vm = Vm::boot(&site(status), shape, files, name, console.clone()).await?;
+pub async fn boot(
+    site: &Site,
+    shape: Shape,
+    files: BootFiles<'_>,
+    tenancy: Tenancy,
+    patience: Duration,
+) -> Result<Vm> {
+    let console = tenancy.console.clone();
+    let vm = Vm::boot(site, shape, files, tenancy).await?;
     let failure = match tokio::time::timeout(patience, vm.agent().ready()).await {
         Ok(Ok(_)) => {
             // The greeting waited out the boot, so the time in it is old.

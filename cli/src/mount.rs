@@ -166,14 +166,16 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
     };
     if !args.foreground {
         // So that `ps` shows which tree a daemon serves.
-        let implied = args.dir.is_none().then(|| mountpoint.into_os_string());
-        return detach(written.iter().cloned().chain(implied), &store);
+        let implied = args.dir.is_none().then(|| mountpoint.clone().into_os_string());
+        detach(written.iter().cloned().chain(implied), &store)?;
+        let abilities = Tree::at(&mountpoint)?.status.abilities;
+        abilities.jail_warning().inspect(|warning| eprintln!("forkd: {warning}"));
+        return Ok(());
     }
 
     log_to_stderr();
     std::env::set_current_dir("/")?;
-    let mut keeper = Command::new(std::env::current_exe()?);
-    keeper.arg("keeper");
+    let keeper = std::env::current_exe()?;
     let ready = || {
         if args.detached {
             let _ = writeln!(std::io::stdout(), "{READY}");

@@ -8,6 +8,7 @@ use forkd_vmm::CaptureMode;
 use forkd_vmm::wire::{Terminal, TerminalSize};
 use nix::sys::signal::Signal;
 
+use crate::bounds::Bound;
 use crate::error::{Result, error};
 use crate::settings::Setting;
 use crate::units::parse_duration;
@@ -17,18 +18,24 @@ const USAGE: &[&str] = &[
     "branch TAG [live|diff|full] [nowait]",
     "cd DIR",
     "compact",
+    "cpu CORES",
     "env NAME=VALUE",
     "expire DURATION",
     "expose PORT [ADDR]",
     "fork N [PREFIX]",
+    "io RATE",
     "kill [SIGNAL]",
+    "memory SIZE",
+    "net none, or net [public] [allow DEST...]",
     "pause",
+    "pids N",
     "resize ROWS COLUMNS",
     "restore TAG",
     "resume",
     "stream",
     "terminal ROWS COLUMNS [stdin] [stdout] [stderr]",
     "timeout DURATION",
+    "ttl DURATION",
     "unenv NAME",
     "unexpose PORT",
     "user USER[:GROUP]",
@@ -49,6 +56,7 @@ pub(crate) enum Command {
     Compact,
     Expire(Option<Duration>),
     Set(Setting),
+    Bound(Bound),
     Stream,
     Terminal(Terminal),
     Resize(TerminalSize),
@@ -105,6 +113,9 @@ fn command(verb: &str, rest: &[u8]) -> Result<Command> {
     }
     let rest = String::from_utf8_lossy(rest);
     let words: Vec<&str> = rest.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+    if let Some(bound) = Bound::parse(verb, &words.join(" ")).filter(|_| !words.is_empty()) {
+        return bound.map(Command::Bound);
+    }
     Ok(match (verb, &words[..]) {
         ("branch", [tag, options @ ..]) => branch(name(tag)?, options)?,
         ("fork", [count]) => fork(count, "c")?,

@@ -52,12 +52,20 @@ impl From<forkd_vmm::Error> for Error {
         let errno = match &error {
             Vmm::Incompatible(_) => Errno::ENOEXEC,
             Vmm::Silent { .. } => Errno::ETIMEDOUT,
+            Vmm::Host(failure) => Errno::from_raw(failure.errno),
             Vmm::Guest(failure) => guest_errno(failure.errno),
             Vmm::Io { .. } | Vmm::Unavailable(_) | Vmm::Release(_) | Vmm::Refused { .. } | Vmm::Died(_) => {
                 Errno::EIO
             }
         };
         Self { errno, message: error.to_string() }
+    }
+}
+
+/// Of the keeper, never of a guest.
+impl From<forkd_vmm::wire::Failure> for Error {
+    fn from(failure: forkd_vmm::wire::Failure) -> Self {
+        forkd_vmm::Error::Host(failure).into()
     }
 }
 

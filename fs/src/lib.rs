@@ -6,6 +6,7 @@
 //! - [`keeper`] is the second process: it starts VMMs and serves their memory.
 
 mod access;
+mod bounds;
 mod command;
 pub mod daemon;
 mod error;

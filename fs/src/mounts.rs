@@ -59,13 +59,6 @@ pub fn is_stale(dir: &Path) -> bool {
         .is_ok_and(|table| String::from_utf8_lossy(&table).lines().any(|line| line.starts_with(&entry)))
 }
 
-/// Removes a daemon's run directory, with the keeper's mount in it.
-pub(crate) fn clear_run_dir(dir: &Path) {
-    // Either may be gone already.
-    let _ = detach(&dir.join(crate::keeper::VIEWS));
-    let _ = std::fs::remove_dir_all(dir);
-}
-
 /// The kernel queues read-ahead and `close` behind a limit that is 12 by default.
 pub(crate) fn allow_many_background_requests(config: &mut KernelConfig) {
     let _ = config.set_max_background(u16::MAX);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use forkd_vmm::wire::{ByteBuf, JobSpec, Program};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
+use crate::bounds::Bounds;
 use crate::command::{self, Command};
 use crate::error::{Result, error};
 use crate::units::format_duration;
@@ -65,6 +66,8 @@ pub(crate) struct Settings {
     cwd: Option<Vec<u8>>,
     env: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
     pub user: Option<String>,
+    /// Of a snapshot or a sandbox.
+    pub bounds: Bounds,
 }
 
 impl Settings {
@@ -74,6 +77,7 @@ impl Settings {
         for line in command::lines(text.as_bytes()) {
             match line.command? {
                 Command::Set(setting) => settings.apply(setting)?,
+                Command::Bound(bound) => settings.bounds.apply(bound),
                 _ => return Err(error!(EIO, "the stored setting {:?} is not a setting", line.label)),
             }
         }
@@ -110,6 +114,10 @@ impl Settings {
 
     /// The settings as `ctl` lines.
     pub(crate) fn render(&self) -> String {
+        self.render_for_job() + &self.bounds.render()
+    }
+
+    pub(crate) fn render_for_job(&self) -> String {
         let mut text = format!("timeout {}\n", format_duration(self.timeout));
         text.extend(self.cwd.iter().map(|dir| line("cd", dir)));
         text.extend(self.user.iter().map(|user| line("user", user.as_bytes())));

@@ -72,6 +72,13 @@ pub fn format_duration(duration: Option<Duration>) -> String {
     }
 }
 
+/// Writes a size so that [`parse_size`] reads it back.
+pub(crate) fn exact_size(bytes: u64) -> String {
+    let mut units = [(30, "G"), (20, "M"), (10, "K")].into_iter();
+    let (shift, unit) = units.find(|(shift, _)| bytes.trailing_zeros() >= *shift).unwrap_or((0, ""));
+    format!("{}{unit}", bytes >> shift)
+}
+
 pub fn format_size(bytes: u64) -> String {
     let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
     match units.into_iter().find(|(shift, _)| bytes >> shift > 0) {

@@ -1,20 +1,47 @@
 //! The tail of what a guest's serial console and its VMM have printed.
 
 use std::collections::VecDeque;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tokio::net::unix::pipe;
+use tokio::sync::watch;
 
 /// How many of the latest bytes are kept.
 const KEPT: usize = 64 << 10;
 
 #[derive(Debug, Clone, Default)]
-pub struct Console(Arc<Mutex<VecDeque<u8>>>);
+pub struct Console(Arc<watch::Sender<Tail>>);
+
+#[derive(Debug, Default)]
+struct Tail {
+    bytes: VecDeque<u8>,
+    /// All that was ever printed.
+    total: u64,
+}
 
 impl Console {
     pub fn contents(&self) -> Vec<u8> {
-        self.0.lock().iter().copied().collect()
+        self.0.borrow().bytes.iter().copied().collect()
+    }
+
+    pub fn append(&self, bytes: &[u8]) {
+        self.0.send_modify(|tail| {
+            tail.bytes.extend(bytes);
+            tail.bytes.drain(..tail.bytes.len().saturating_sub(KEPT));
+            tail.total += bytes.len() as u64;
+        });
+    }
+
+    /// What is kept of the bytes after the first `seen`, which is moved past them.
+    pub fn since(&self, seen: &mut u64) -> Vec<u8> {
+        let tail = self.0.borrow();
+        let new = usize::try_from(tail.total - std::mem::replace(seen, tail.total)).unwrap_or(KEPT);
+        tail.bytes.range(tail.bytes.len().saturating_sub(new)..).copied().collect()
+    }
+
+    /// Waits until more than `seen` bytes have been printed.
+    pub async fn grown(&self, seen: u64) {
+        let _ = self.0.subscribe().wait_for(|tail| tail.total > seen).await;
     }
 
     /// The line that best explains why the machine stopped. It is the guest's text.
@@ -27,24 +54,22 @@ impl Console {
         Some(known.or_else(|| lines().next())?.chars().take(300).collect())
     }
 
-    /// Records what comes from `pipe`, until it closes.
-    pub(crate) async fn record(self, pipe: pipe::Receiver) {
-        while pipe.readable().await.is_ok() && self.take_from(&pipe) {
+    /// Records what comes from `output`, until it closes.
+    pub(crate) async fn record(self, output: UnixStream) {
+        let Ok(output) = crate::driver::asynchronous(output) else { return };
+        while output.readable().await.is_ok() && self.take_from(&output) {
             tokio::task::yield_now().await;
         }
     }
 
-    fn take_from(&self, pipe: &pipe::Receiver) -> bool {
+    fn take_from(&self, output: &tokio::net::UnixStream) -> bool {
         let mut buffer = [0; 4096];
-        let count = match pipe.try_read(&mut buffer) {
+        match output.try_read(&mut buffer) {
             Ok(0) => return false,
-            Ok(count) => count,
+            Ok(count) => self
+                .append(&buffer[..count].iter().copied().filter(|byte| *byte != b'\r').collect::<Vec<_>>()),
             Err(error) => return error.kind() == std::io::ErrorKind::WouldBlock,
-        };
-        let mut tail = self.0.lock();
-        let excess = (tail.len() + count).saturating_sub(KEPT);
-        tail.drain(..excess);
-        tail.extend(buffer[..count].iter().filter(|byte| **byte != b'\r'));
+        }
         true
     }
 }

@@ -20,6 +20,9 @@ pub enum Error {
     Died(String),
     #[error("{what} did not answer within {seconds} s")]
     Silent { what: &'static str, seconds: u64 },
+    /// The host cannot start or restrain a VMM as was asked.
+    #[error("{}", .0.message)]
+    Host(forkd_wire::Failure),
     /// The agent refused a request.
     #[error("{}", .0.message)]
     Guest(forkd_wire::Failure),

@@ -11,6 +11,8 @@ use crate::{Accelerator, Engine, Error, Result, Vmm};
 pub struct Shape {
     pub memory_bytes: u64,
     pub cpus: u8,
+    /// Absent if the mount that baked it could make no tap.
+    pub network_card: bool,
 }
 
 /// VMMs trust the state they load, so forkd keeps this beside it and does the checking.
@@ -82,7 +84,7 @@ mod tests {
 
     fn obstacle(accelerator: Accelerator, change: impl FnOnce(&mut Machine)) -> String {
         let engine = Engine { vmm: Vmm::Qemu, accelerator, program: "qemu".into(), version: "7.2.1".into() };
-        let host = Machine::here(&engine, Shape { memory_bytes: 1 << 30, cpus: 1 });
+        let host = Machine::here(&engine, Shape { memory_bytes: 1 << 30, cpus: 1, network_card: true });
         let mut snapshot = host.clone();
         change(&mut snapshot);
         snapshot.obstacle(&host).unwrap_or_default()

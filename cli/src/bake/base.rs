@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -12,8 +12,10 @@ use anyhow::{Context, Result, bail, ensure};
 use forkd_fs::{Status, Stored, blob_role};
 use forkd_image::Cache;
 use forkd_store::{LayerWriter, Store, Tag};
+use forkd_vmm::net::Policy;
+use forkd_vmm::process::Restraints;
 use forkd_vmm::wire::{ByteBuf, ImageConfig, JobSpec, Lane, Program, Request};
-use forkd_vmm::{BootFiles, Channel, ChannelEvent, Machine, Outcome, Shape, Vm};
+use forkd_vmm::{BootFiles, Channel, ChannelEvent, Machine, Outcome, Shape, Tenancy, Vm};
 use nix::unistd::{Whence, lseek};
 use tokio::runtime::Runtime;
 
@@ -60,7 +62,7 @@ pub(super) fn bake(status: &Status, args: &Args) -> Result<()> {
 
     let changes = (!args.run.is_empty()).then(|| oven.build_root_layer(&cache)).transpose()?;
     oven.roots.extend(changes.as_deref().map(Path::to_owned));
-    let guest = oven.boot(None)?;
+    let guest = oven.boot(None, args.net.clone().unwrap_or_default())?;
     guest.configure(args, true)?;
     guest.rehearse()?;
     prepare::start_and_warm(&guest, args)?;
@@ -69,16 +71,30 @@ pub(super) fn bake(status: &Status, args: &Args) -> Result<()> {
 
 impl Oven<'_> {
     fn shape(&self) -> Shape {
-        Shape { memory_bytes: self.args.memory, cpus: self.args.cpus }
+        Shape {
+            memory_bytes: self.args.memory,
+            cpus: self.args.cpus,
+            network_card: self.status.abilities.card_obstacle.is_none(),
+        }
     }
 
-    fn boot(&self, scratch: Option<&Path>) -> Result<Guest<'_>> {
+    fn boot(&self, disk: Option<&Scratch>, network: Policy) -> Result<Guest<'_>> {
         let memory = Scratch::new(&self.status.store)?;
         let Self { kernel, initramfs, roots, executor, .. } = self;
-        let files = BootFiles { kernel, initramfs, roots, scratch, memory: &memory.path };
+        let files = BootFiles {
+            kernel,
+            initramfs,
+            roots,
+            scratch: disk.map(|disk| &*disk.path),
+            memory: &memory.path,
+        };
+        let restraints = Restraints { network, ..Restraints::default() };
+        let tenancy = Tenancy { name: self.args.tag.to_string(), restraints, ..Tenancy::default() };
+        let (site, patience) = (direct::site(self.status), self.status.limits.start_timeout());
         let vm = step("Booting", |_| {
-            executor.block_on(direct::boot(self.status, self.shape(), files, self.args.tag.as_str()))
+            executor.block_on(direct::boot(&site, self.shape(), files, tenancy, patience))
         })?;
+        disk.into_iter().chain([&memory]).for_each(Scratch::unlink);
         Ok(Guest { executor, vm, memory })
     }
 
@@ -100,7 +116,7 @@ impl Oven<'_> {
         let made = Command::new(mkfs).args(options).arg(&disk.path).output()?;
         ensure!(made.status.success(), "mkfs.ext4 failed: {}", String::from_utf8_lossy(&made.stderr).trim());
 
-        let guest = self.boot(Some(&disk.path))?;
+        let guest = self.boot(Some(&disk), self.args.network_for_run(self.status))?;
         guest.configure(self.args, false)?;
         prepare::run_commands(&guest, self.args)?;
         step("Adding the changes to the root image", |_| {
@@ -108,6 +124,7 @@ impl Oven<'_> {
             let mut archive = JobOutput { executor: &self.executor, channel, unread: io::Cursor::default() };
             let layer = cache.layer_from(&mut archive)?;
             io::copy(&mut archive, &mut io::sink())?;
+            std::fs::set_permissions(&layer, std::fs::Permissions::from_mode(0o444))?;
             anyhow::Ok(layer)
         })
     }
@@ -124,8 +141,11 @@ impl Oven<'_> {
 
         let mut layer = store.begin_layer(None, self.args.memory)?;
         copy_sparse(&guest.memory.file, &mut layer)?;
-        let stored =
-            Stored { machine: Machine::here(&self.status.engine(), self.shape()), running_jobs: false };
+        let stored = Stored {
+            machine: Machine::here(&self.status.engine(), self.shape()),
+            running_jobs: false,
+            limited: false,
+        };
         let references = blobs.iter().map(|(role, blob)| blob.reference(role)).collect();
         let chain = layer.commit(&device_state, references, stored.to_value())?;
         let created_unix_ms = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?;

@@ -26,10 +26,14 @@ pub(super) fn bake(tree: &Tree, parent: &str, args: &Args) -> Result<()> {
     let defaults: String =
         workdir.chain(args.user.iter().map(|user| ctl_line("user", user.as_bytes()))).collect();
     sandbox.ctl("wait")?;
+    if !args.run.is_empty() {
+        sandbox.ctl(&format!("net {}", args.network_for_run(&tree.status)))?;
+    }
     prepare::run_commands(sandbox, args)?;
+    sandbox.ctl(&format!("net {}", args.net.clone().unwrap_or_default()))?;
     sandbox.ctl(&defaults)?;
     prepare::start_and_warm(sandbox, args)?;
-    sandbox.ctl(&format!("branch {}", args.tag))?;
+    sandbox.ctl(&format!("net none\nbranch {}", args.tag))?;
     // What the daemon's user bakes is for the whole group, as a base is.
     if tree.is_ours() {
         let path = tree.root.join(args.tag.as_str());

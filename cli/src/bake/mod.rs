@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ArgGroup;
 use forkd_fs::units::{format_size, parse_size};
 use forkd_store::Name;
+use forkd_vmm::net::Policy;
 
 use crate::client::Tree;
 
@@ -41,6 +42,9 @@ pub struct Args {
     /// Python code to run in the interpreter that `eval` will use
     #[arg(long, value_name = "CODE")]
     warm: Vec<OsString>,
+    /// What the bake may reach, as after `net` in ctl [default: public for --run, else none]
+    #[arg(long, value_name = "POLICY")]
+    net: Option<Policy>,
     /// The RAM of this guest and all its descendants; only what is used is stored
     #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = memory)]
     memory: u64,
@@ -72,6 +76,17 @@ fn memory(text: &str) -> Result<u64> {
 }
 
 impl Args {
+    fn network_for_run(&self, status: &forkd_fs::Status) -> Policy {
+        match (&self.net, &status.abilities.network_obstacle) {
+            (Some(chosen), _) => chosen.clone(),
+            (None, None) => Policy::public(),
+            (None, Some(why)) => {
+                eprintln!("forkd: --run has no network here: {why}");
+                Policy::default()
+            }
+        }
+    }
+
     /// Each `--env`, as a name and a value.
     fn variables(&self) -> Result<Vec<(&[u8], &[u8])>> {
         let split = self.env.iter().map(|assignment| {

@@ -1,15 +1,17 @@
 //! The baselines: the same VMM and guest with no daemon, no keeper and no FUSE.
 
 use std::collections::VecDeque;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use forkd_fs::{Limits, Status, Stored, blob_role};
 use forkd_store::{Chain, Store};
+use forkd_vmm::net::Policy;
+use forkd_vmm::process::{LocalLauncher, Restraints};
 use forkd_vmm::wire::{ByteBuf, MAX_CHUNK, Program, Request};
-use forkd_vmm::{BootFiles, Console, RestoreFiles, Shape, Vm};
+use forkd_vmm::{BootFiles, RestoreFiles, Shape, Site, Tenancy, Vm};
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 
@@ -23,8 +25,17 @@ pub struct Bare {
     initramfs: PathBuf,
 }
 
+/// What is put around a VMM. Any but `None` has the keeper launch it.
+#[derive(Clone, Copy)]
+pub enum Confinement {
+    None,
+    Jail,
+    JailAndNetwork,
+}
+
 struct Snapshot {
     status: Status,
+    site: Site,
     shape: Shape,
     /// One plain, flat file, in the page cache.
     memory: Scratch,
@@ -35,12 +46,13 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    async fn restore(&self) -> Result<Vm> {
+    async fn restore(&self, site: &Site, network: Policy) -> Result<Vm> {
         let _slot = self.starts.acquire().await?;
         let files =
             RestoreFiles { memory: &self.memory.path, roots: &self.roots, device_state: &self.device_state };
-        let vm =
-            Vm::restore(&direct::site(&self.status), self.shape, files, "bare", Console::default()).await?;
+        let restraints = Restraints { network, ..Restraints::default() };
+        let tenancy = Tenancy { name: "bare".into(), restraints, ..Tenancy::default() };
+        let vm = Vm::restore(site, self.shape, files, tenancy).await?;
         tokio::time::timeout(self.status.limits.start_timeout(), vm.agent().ready())
             .await
             .context("a bare VMM hung")??;
@@ -70,11 +82,13 @@ impl Bare {
             }
         }
         memory.file.sync_data()?;
+        memory.file.set_permissions(std::fs::Permissions::from_mode(0o444))?;
         let only = |role| {
             Stored::blobs(store, chain, role).pop().with_context(|| format!("the snapshot has no {role}"))
         };
         let snapshot = Snapshot {
             status: status.clone(),
+            site: Site { launcher: Arc::new(LocalLauncher::bare(&status.run_dir)), ..direct::site(status) },
             shape: Stored::of(chain)?.machine.shape,
             memory,
             roots: Stored::blobs(store, chain, blob_role::ROOT),
@@ -93,10 +107,15 @@ impl Bare {
     }
 
     /// Milliseconds until `count` restored guests have all answered.
-    pub fn answered(&self, question: Question, count: usize) -> Result<f64> {
+    pub fn answered(&self, question: Question, count: usize, confinement: Confinement) -> Result<f64> {
         self.time(async {
             let start = |snapshot: Arc<Snapshot>| async move {
-                let vm = snapshot.restore().await?;
+                let jailed = direct::site(&snapshot.status);
+                let vm = match confinement {
+                    Confinement::None => snapshot.restore(&snapshot.site, Policy::default()).await?,
+                    Confinement::Jail => snapshot.restore(&jailed, Policy::default()).await?,
+                    Confinement::JailAndNetwork => snapshot.restore(&jailed, Policy::public()).await?,
+                };
                 ask(&vm, question, question.text).await.map(|()| vm)
             };
             let children: tokio::task::JoinSet<_> =
@@ -107,7 +126,7 @@ impl Bare {
 
     /// Milliseconds to boot the snapshot's kernel and root, and get the same answer.
     pub fn cold_boot(&self, question: Question) -> Result<f64> {
-        let Snapshot { status, shape, roots, .. } = &*self.snapshot;
+        let Snapshot { status, site, shape, roots, .. } = &*self.snapshot;
         // On tmpfs if it can be, as RAM would be: page faults on a disk's file would slow the boot.
         let free = nix::sys::statvfs::statvfs(&status.run_dir)
             .map(|space| space.blocks_available() * space.fragment_size());
@@ -120,7 +139,14 @@ impl Bare {
             memory: &memory.path,
         };
         self.time(async {
-            let vm = direct::boot(status, *shape, files, "cold").await?;
+            let vm = direct::boot(
+                site,
+                *shape,
+                files,
+                Tenancy { name: "cold".into(), ..Tenancy::default() },
+                status.limits.start_timeout(),
+            )
+            .await?;
             ask(&vm, question, question.from_cold).await.map(|()| vec![vm])
         })
     }
@@ -128,7 +154,7 @@ impl Bare {
     /// Milliseconds for the agent's channel to carry `data` in, and as much out, with no file at
     /// either end.
     pub fn raw_transfer(&self, data: &[u8]) -> Result<(f64, f64)> {
-        let vm = self.executor.block_on(self.snapshot.restore())?;
+        let vm = self.executor.block_on(self.snapshot.restore(&self.snapshot.site, Policy::default()))?;
         let carry = async |inwards: bool| {
             let mut unanswered = VecDeque::new();
             for chunk in data.chunks(MAX_CHUNK) {

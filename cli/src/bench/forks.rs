@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::bare::Confinement;
 use super::report::{Bound, Report, median};
 use super::rig::{Rig, in_turn, mebibytes, timed};
 use crate::direct::cpu_time;
@@ -12,14 +13,15 @@ const IDLE_TIME: Duration = Duration::from_secs(5);
 
 pub fn measure(rig: &Rig, counts: &[u16], report: &mut Report) -> Result<()> {
     let bare = rig.bare()?;
-    bare.answered(rig.question, 1)?;
+    bare.answered(rig.question, 1, Confinement::None)?;
     let boots = (0..rig.rounds).map(|_| bare.cold_boot(rig.question)).collect::<Result<_>>()?;
     let cold = report.time("cold boot to its answer", boots);
 
     for count in counts.iter().copied().map(usize::from) {
         let forked = || Ok(timed(|| rig.answered(&rig.snapshot, count))?.0);
         let samples = rig.rounds * if count == 1 { 5 } else { 1 };
-        let (ours, theirs) = in_turn(samples, forked, || bare.answered(rig.question, count))?;
+        let (ours, theirs) =
+            in_turn(samples, forked, || bare.answered(rig.question, count, Confinement::None))?;
         let children = if count == 1 { "1 child".into() } else { format!("{count} children") };
         let ours = report.time(format!("{children}, mkdir to answer"), ours);
         let theirs = report.time(format!("{children}, bare VMM"), theirs);

@@ -5,6 +5,7 @@ mod bare;
 mod branches;
 mod files;
 mod forks;
+mod isolation;
 mod jobs;
 mod report;
 mod rig;
@@ -24,6 +25,9 @@ enum Part {
     Branches,
     Chains,
     Files,
+    Jail,
+    /// Left out by default, since it sets up NAT on the host
+    Network,
 }
 
 #[derive(clap::Args)]
@@ -37,7 +41,7 @@ pub struct Args {
         long,
         value_name = "PART,PART",
         value_delimiter = ',',
-        default_value = "forks,jobs,branches,chains,files"
+        default_value = "forks,jobs,branches,chains,files,jail"
     )]
     only: Vec<Part>,
     /// How many children to fork at once
@@ -58,6 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let rig = Rig::new(tree, &tag, args.rounds.into())?;
     let mut report = Report::new(&rig, &tag);
+    let most = args.children.iter().copied().max().map_or(1, usize::from);
     for part in Part::value_variants().iter().filter(|part| args.only.contains(part)) {
         let report = &mut report;
         match part {
@@ -66,6 +71,8 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Branches => step("Measuring branch pauses", |_| branches::measure_pauses(&rig, report)),
             Part::Chains => step("Measuring chains", |_| branches::measure_chains(&rig, report)),
             Part::Files => step("Measuring guest files", |_| files::measure(&rig, report)),
+            Part::Jail => step("Measuring the jail", |_| isolation::measure(&rig, most, false, report)),
+            Part::Network => step("Measuring networks", |_| isolation::measure(&rig, most, true, report)),
         }?;
     }
     crate::print(&if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });

@@ -1,19 +1,25 @@
-//! The daemon's side of the keeper.
+//! Asking the keeper for VMMs and views.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use forkd_store::Digest;
-use forkd_vmm::process::{AddressSpace, Launch, Launcher, Process};
+use forkd_vmm::Console;
+use forkd_vmm::process::{AddressSpace, Launch, Launcher, Process, Restraints, Warden, failure};
+use forkd_vmm::wire::Failure;
 use tokio::net::UnixStream;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use super::protocol::{Connection, Reply, Request};
 use super::{SOCKET, VIEWS};
 
-pub(crate) struct Keeper {
+/// The way to the keeper of a run directory. Only its own user can take it.
+#[derive(Clone)]
+pub struct Keeper {
     run_dir: PathBuf,
 }
 
@@ -23,6 +29,11 @@ pub(crate) struct View {
     connection: Connection,
 }
 
+type Answer = (Connection, Reply, Vec<OwnedFd>);
+type Restraining = (Restraints, oneshot::Sender<Result<(), Failure>>);
+
+struct RemoteWarden(mpsc::UnboundedSender<Restraining>);
+
 impl View {
     /// Returns once the keeper has let go of the layers.
     pub(crate) async fn release(self) {
@@ -31,53 +42,109 @@ impl View {
 }
 
 impl Keeper {
-    pub(crate) fn new(run_dir: &Path) -> Self {
+    pub fn new(run_dir: &Path) -> Self {
         Self { run_dir: run_dir.to_owned() }
     }
 
-    pub(crate) async fn view(&self, layer: Digest) -> io::Result<View> {
+    pub(crate) async fn view(&self, layer: Digest) -> Result<View, Failure> {
         let (connection, _, _) = self.ask(&Request::View(layer), &[]).await?;
         Ok(View { path: self.run_dir.join(VIEWS).join(layer.to_string()), connection })
     }
 
-    async fn ask(
-        &self,
-        request: &Request,
-        with: &[BorrowedFd<'_>],
-    ) -> io::Result<(Connection, Reply, Vec<OwnedFd>)> {
-        let unreachable =
-            |error| io::Error::other(format!("the keeper process does not answer ({error}); mount again"));
-        let mut connection =
-            Connection::new(UnixStream::connect(self.run_dir.join(SOCKET)).await.map_err(unreachable)?);
-        connection.send(request, with).await.map_err(unreachable)?;
-        match connection.receive().await.map_err(unreachable)? {
-            (Reply::Failed { message }, _) => Err(io::Error::other(message)),
-            (reply, descriptors) => Ok((connection, reply, descriptors)),
+    /// Takes over the VMM that was launched with `key`. The failure says how it ended.
+    pub(crate) async fn adopt(&self, key: &str, console: Console) -> Result<Process, Failure> {
+        follow(self.ask(&Request::Adopt { key: key.to_owned() }, &[]).await?, console)
+    }
+
+    pub(super) async fn ask(&self, request: &Request, with: &[BorrowedFd<'_>]) -> Result<Answer, Failure> {
+        let exchange = async {
+            let mut connection = Connection::new(UnixStream::connect(self.run_dir.join(SOCKET)).await?);
+            connection.send(request, with).await?;
+            let (reply, descriptors) = connection.receive().await?;
+            io::Result::Ok((connection, reply, descriptors))
+        };
+        match exchange.await {
+            Ok((_, Reply::Failed(failure), _)) => Err(failure),
+            Ok(answer) => Ok(answer),
+            Err(error) => {
+                Err(Failure { errno: libc::EHOSTDOWN, ..failure("reach the keeper process", error) })
+            }
         }
     }
 }
 
 #[async_trait]
 impl Launcher for Keeper {
-    async fn launch(&self, mut launch: Launch) -> io::Result<Process> {
-        let given = std::mem::take(&mut launch.descriptors);
-        let given: Vec<BorrowedFd<'_>> = given.iter().map(AsFd::as_fd).collect();
-        let (mut connection, reply, descriptors) = self.ask(&Request::Launch(launch), &given).await?;
-        let mut descriptors = descriptors.into_iter();
-        let (Reply::Launched { pid }, Some(pidfd), Some(mem), Some(pagemap)) =
-            (reply, descriptors.next(), descriptors.next(), descriptors.next())
-        else {
-            return Err(io::Error::other("the keeper's reply is incomplete"));
-        };
-        let (report, ended) = oneshot::channel();
+    async fn launch(&self, mut launch: Launch, console: Console) -> Result<Process, Failure> {
+        let (keeper, (reply, launched)) = (self.clone(), oneshot::channel());
+        // A task of its own, since a VMM with a key would outlast a caller that stopped waiting.
         tokio::spawn(async move {
-            let _ = report.send(match connection.receive().await {
-                Ok((Reply::Ended { how }, _)) => how,
-                _ => "ended with the keeper process; mount again".into(),
-            });
+            let keepsakes = launch.keepsakes.len();
+            let given: Vec<OwnedFd> =
+                launch.descriptors.drain(..).chain(launch.keepsakes.drain(..)).collect();
+            let request = Request::Launch { launch: Box::new(launch), keepsakes };
+            let answer = keeper.ask(&request, &given.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await;
+            if let Err(Ok(unwanted)) = reply.send(answer.and_then(|answer| follow(answer, console))) {
+                unwanted.pidfd.kill();
+            }
         });
-        let address_space =
-            AddressSpace { mem: mem.into(), pagemap: pagemap.into(), userfaultfd: descriptors.next() };
-        Ok(Process { pid, pidfd: pidfd.into(), address_space, ended })
+        launched.await.map_err(|_| failure("start the VMM", io::ErrorKind::Interrupted))?
+    }
+}
+
+fn follow((connection, reply, descriptors): Answer, console: Console) -> Result<Process, Failure> {
+    let mut descriptors = descriptors.into_iter();
+    let (Reply::Launched { pid, dir, tracked }, Some(pidfd), Some(mem), Some(pagemap)) =
+        (reply, descriptors.next(), descriptors.next(), descriptors.next())
+    else {
+        return Err(failure("take the VMM from the keeper", nix::Error::EMFILE));
+    };
+    let userfaultfd = tracked.then(|| descriptors.next()).flatten();
+    let ((report, ended), (warden, requests)) = (oneshot::channel(), mpsc::unbounded_channel());
+    tokio::spawn(async move {
+        let how = relay(connection, requests, console).await;
+        let _ = report.send(how.unwrap_or_else(|_| "ended with the keeper process, which died".into()));
+    });
+    Ok(Process {
+        pid,
+        pidfd: pidfd.into(),
+        dir,
+        address_space: AddressSpace { mem: mem.into(), pagemap: pagemap.into(), userfaultfd },
+        keepsakes: descriptors.collect(),
+        warden: Arc::new(RemoteWarden(warden)),
+        ended,
+    })
+}
+
+/// Serves the connection of one VMM, and says how that ended.
+async fn relay(
+    mut connection: Connection,
+    mut requests: mpsc::UnboundedReceiver<Restraining>,
+    console: Console,
+) -> io::Result<String> {
+    let mut waiters = VecDeque::new();
+    loop {
+        tokio::select! {
+            Some((restraints, waiter)) = requests.recv() => {
+                waiters.push_back(waiter);
+                // If the VMM has just ended, the news is still to be read.
+                let _ = connection.send(&Request::Restrain(restraints), &[]).await;
+            }
+            reply = connection.receive() => match reply?.0 {
+                Reply::Ended { how } => return Ok(how),
+                Reply::Printed(bytes) => console.append(&bytes),
+                Reply::Failed(failure) => drop(waiters.pop_front().map(|waiter| waiter.send(Err(failure)))),
+                _ => drop(waiters.pop_front().map(|waiter| waiter.send(Ok(())))),
+            },
+        }
+    }
+}
+
+#[async_trait]
+impl Warden for RemoteWarden {
+    async fn restrain(&self, restraints: Restraints) -> Result<(), Failure> {
+        let (waiter, done) = oneshot::channel();
+        let _ = self.0.send((restraints, waiter));
+        done.await.map_err(|_| failure("restrain the VMM", nix::Error::ESRCH))?
     }
 }

@@ -2,38 +2,64 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::path::PathBuf;
 
 use forkd_store::Digest;
-use forkd_vmm::process::Launch;
+use forkd_vmm::Engine;
+use forkd_vmm::process::{Abilities, Launch, Restraints};
+use forkd_vmm::wire::Failure;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
-const MAX_DESCRIPTORS: usize = 8;
+/// A keeper outlives upgrades, so every later daemon has to speak this version: only add variants,
+/// and fields that have defaults.
+pub(super) const PROTOCOL: u32 = 1;
+const MAX_DESCRIPTORS: usize = 16;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Request {
-    /// Carries the launch's descriptors. Answered by `Launched`, and later by `Ended`.
-    Launch(Launch),
-    /// Asks for the flat view of a layer's chain. Answered by `Serving`.
+    /// From a daemon that will use this VMM. Answered by `Greeting`.
+    Attend(Engine),
+    /// On an `Attend` connection: end now.
+    Dismiss,
+    /// Carries the launch's descriptors, and then this many keepsakes. Answered by `Launched`, then
+    /// any `Printed`, and at last `Ended`.
+    Launch { launch: Box<Launch>, keepsakes: usize },
+    /// Answered as `Launch` is.
+    Adopt { key: String },
+    /// On a VMM's connection. Answered by `Done`.
+    Restrain(Restraints),
+    /// Asks for the flat view of a layer's chain. Answered by `Done`.
     View(Digest),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// Carries the process's pidfd, `mem`, `pagemap` and any userfaultfd.
+    Greeting(Greeting),
+    /// Carries the process's pidfd, `mem` and `pagemap`, a userfaultfd if `tracked`, and the keepsakes.
     Launched {
         pid: u32,
+        dir: PathBuf,
+        tracked: bool,
     },
+    Printed(Vec<u8>),
     Ended {
         how: String,
     },
-    Serving,
-    Failed {
-        message: String,
-    },
+    Done,
+    Failed(Failure),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    pub protocol: u32,
+    pub pid: u32,
+    pub abilities: Abilities,
+    /// The VMMs that are there to be adopted.
+    pub keys: Vec<String>,
 }
 
 pub(super) struct Connection {

@@ -1,116 +1,153 @@
 //! The keeper process.
 
-use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use forkd_store::{Digest, Store};
-use forkd_vmm::process::{Launch, Launcher, LocalLauncher, PidFd, Process};
-use parking_lot::Mutex;
-use tokio::io::AsyncReadExt;
-use tokio::net::{UnixListener, unix::pipe};
-use tokio::task::JoinSet;
+use forkd_vmm::Engine;
+use forkd_vmm::process::{LocalLauncher, failure};
+use forkd_vmm::wire::Failure;
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Notify, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
 
-use super::protocol::{Connection, Reply, Request};
-use super::views::Views;
-use super::{SOCKET, VIEWS};
+use super::machine::{self, Machines};
+use super::protocol::{Connection, Greeting, PROTOCOL, Reply, Request};
+use super::views::{Hold, Views};
+use super::{SOCKET, VIEWS, clear_run_dir};
 use crate::error::{Error, Result};
-use crate::mounts;
 
-/// The running VMMs by process id, each with the damage it was killed for, if any.
-#[derive(Default)]
-pub(super) struct Machines(Mutex<HashMap<u32, (PidFd, Option<String>)>>);
+/// How long the daemon that started the keeper may take to attend, and killed VMMs to end.
+const PATIENCE: Duration = Duration::from_secs(30);
 
-impl Machines {
-    /// Kills the VMM that `thread` belongs to, if it belongs to one.
-    pub(super) fn kill_for_damage(&self, thread: u32, damage: String) {
-        let status = std::fs::read_to_string(format!("/proc/{thread}/status")).unwrap_or_default();
-        let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
-        if let Some((pidfd, cause)) = self.0.lock().get_mut(&pid.unwrap_or(0)) {
-            cause.get_or_insert(damage);
-            pidfd.kill();
-        }
-    }
+pub(super) struct Server {
+    pub views: Arc<Views>,
+    pub views_dir: PathBuf,
+    pub machines: Arc<Machines>,
+    pub launcher: LocalLauncher,
+    store: Store,
+    attendants: watch::Sender<usize>,
+    dismissed: Notify,
 }
 
-/// Runs the keeper. It prints a line once it is ready, and ends when its standard input, a pipe from
-/// the daemon, closes. Its VMMs end with it.
+/// Runs the keeper. It prints a line once it is ready. It ends when it is dismissed, or when it has
+/// neither a daemon nor a VMM. Its VMMs end with it.
 pub fn serve(store: &Path, run_dir: &Path) -> Result<()> {
-    let store = Store::open(store)?;
-    let machines = Arc::new(Machines::default());
-    let views = Views::mount(&run_dir.join(VIEWS), machines.clone())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let served = runtime.and_then(|runtime| runtime.block_on(accept(run_dir, &store, &views, &machines)));
-    machines.0.lock().values().for_each(|(pidfd, _)| pidfd.kill());
-    mounts::clear_run_dir(run_dir);
+    let runtime = runtime.map_err(|error| Error::io("start the keeper", error))?;
+    let (store, machines, views_dir) =
+        (Store::open(store)?, Arc::new(Machines::default()), run_dir.join(VIEWS));
+    let server = Arc::new(Server {
+        views: Views::mount(&views_dir, machines.clone())?,
+        views_dir,
+        machines,
+        launcher: LocalLauncher::new(run_dir),
+        store,
+        attendants: watch::Sender::default(),
+        dismissed: Notify::new(),
+    });
+    let served = runtime.block_on(async {
+        let served = server.accept(run_dir).await;
+        server.machines.kill_all();
+        let _ = timeout(PATIENCE, server.machines.none_left()).await;
+        server.launcher.close().await;
+        served
+    });
+    // A daemon that is still there needs the directory for its next keeper.
+    clear_run_dir(run_dir, *server.attendants.borrow() == 0);
+    runtime.shutdown_background();
     served.map_err(|error| Error::io("serve the daemon", error))
 }
 
-async fn accept(
-    run_dir: &Path,
-    store: &Store,
-    views: &Arc<Views>,
-    machines: &Arc<Machines>,
-) -> io::Result<()> {
-    let listener = UnixListener::bind(run_dir.join(SOCKET))?;
-    let mut lifeline = pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?;
-    println!("ready");
-    let mut connections = JoinSet::new();
-    loop {
-        let stream = tokio::select! {
-            accepted = listener.accept() => accepted?.0,
-            Some(_) = connections.join_next() => continue,
-            _ = lifeline.read_u8() => return Ok(()),
-        };
-        let (store, views, machines) = (store.clone(), views.clone(), machines.clone());
-        connections.spawn(async move {
-            let mut connection = Connection::new(stream);
-            let outcome = match connection.receive().await {
-                Ok((Request::Launch(launch), descriptors)) => {
-                    keep_machine(&mut connection, Launch { descriptors, ..launch }, &machines).await
-                }
-                Ok((Request::View(layer), _)) => keep_view(&mut connection, layer, store, views).await,
-                Err(error) => Err(error),
-            };
-            if let Err(error) = outcome {
-                let _ = connection.send(&Reply::Failed { message: error.to_string() }, &[]).await;
+impl Server {
+    async fn accept(self: &Arc<Self>, run_dir: &Path) -> io::Result<()> {
+        let listener = UnixListener::bind(run_dir.join(SOCKET))?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        println!("ready");
+        let mut unneeded = std::pin::pin!(self.unneeded());
+        loop {
+            tokio::select! {
+                biased;
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, _)) => drop(tokio::spawn(self.clone().converse(Connection::new(stream)))),
+                    // Out of descriptors, most likely; no event says when that is over.
+                    Err(_) => sleep(Duration::from_millis(100)).await,
+                },
+                () = &mut unneeded => return Ok(()),
+                () = self.dismissed.notified() => return Ok(()),
+                _ = terminate.recv() => return Ok(()),
             }
-        });
-    }
-}
-
-async fn keep_machine(connection: &mut Connection, launch: Launch, machines: &Machines) -> io::Result<()> {
-    let Process { pid, pidfd, address_space: space, mut ended } = LocalLauncher.launch(launch).await?;
-    machines.0.lock().insert(pid, (pidfd.try_clone().inspect_err(|_| pidfd.kill())?, None));
-    let mut descriptors: Vec<BorrowedFd<'_>> = vec![pidfd.as_fd(), space.mem.as_fd(), space.pagemap.as_fd()];
-    descriptors.extend(space.userfaultfd.as_ref().map(AsFd::as_fd));
-    // A daemon that is not listening is noticed just below.
-    let _ = connection.send(&Reply::Launched { pid }, &descriptors).await;
-    drop(space);
-    let how = tokio::select! {
-        how = &mut ended => how,
-        () = connection.closed() => {
-            pidfd.kill();
-            ended.await
         }
-    };
-    let damage = machines.0.lock().remove(&pid).and_then(|(_, damage)| damage);
-    let how =
-        damage.map_or_else(|| how.unwrap_or_default(), |damage| format!("was stopped, because {damage}"));
-    connection.send(&Reply::Ended { how }, &[]).await
-}
+    }
 
-async fn keep_view(
-    connection: &mut Connection,
-    layer: Digest,
-    store: Store,
-    views: Arc<Views>,
-) -> io::Result<()> {
-    let chain = tokio::task::spawn_blocking(move || store.chain(&layer)).await?.map_err(io::Error::other)?;
-    views.add(chain);
-    let _ = connection.send(&Reply::Serving, &[]).await;
-    connection.closed().await;
-    Ok(tokio::task::spawn_blocking(move || views.remove(layer)).await?)
+    async fn unneeded(&self) {
+        let mut attendants = self.attendants.subscribe();
+        let _ = timeout(PATIENCE, attendants.changed()).await;
+        loop {
+            let _ = attendants.wait_for(|count| *count == 0).await;
+            self.machines.none_left().await;
+            if *attendants.borrow() == 0 {
+                return;
+            }
+        }
+    }
+
+    async fn converse(self: Arc<Self>, mut connection: Connection) {
+        let outcome = match connection.receive().await {
+            Ok((Request::Attend(engine), _)) => self.attend(&mut connection, engine).await,
+            Ok((Request::Launch { mut launch, keepsakes }, mut descriptors)) => {
+                launch.keepsakes = descriptors.split_off(descriptors.len().saturating_sub(keepsakes));
+                launch.descriptors = descriptors;
+                return machine::keep(self, connection, *launch).await;
+            }
+            Ok((Request::Adopt { key }, _)) => return self.machines.hand_over(&key, connection).await,
+            Ok((Request::View(layer), _)) => self.keep_view(&mut connection, layer).await,
+            Ok((Request::Restrain(_) | Request::Dismiss, _)) => {
+                Err(failure("do that here", io::ErrorKind::InvalidInput))
+            }
+            Err(error) => Err(failure("understand the request; the keeper may be of an older forkd", error)),
+        };
+        if let Err(failure) = outcome {
+            let _ = connection.send(&Reply::Failed(failure), &[]).await;
+        }
+    }
+
+    async fn attend(&self, connection: &mut Connection, engine: Engine) -> Result<(), Failure> {
+        self.attendants.send_modify(|count| *count += 1);
+        let launcher = self.launcher.clone();
+        let attended = async {
+            let abilities = spawn_blocking(move || launcher.abilities(&engine)).await?;
+            let greeting = Greeting {
+                protocol: PROTOCOL,
+                pid: std::process::id(),
+                abilities,
+                keys: self.machines.keys(),
+            };
+            connection.send(&Reply::Greeting(greeting), &[]).await?;
+            if let Ok((Request::Dismiss, _)) = connection.receive().await {
+                self.dismissed.notify_one();
+            }
+            io::Result::Ok(())
+        };
+        let attended = attended.await;
+        self.attendants.send_modify(|count| *count -= 1);
+        attended.map_err(|error| failure("greet the daemon", error))
+    }
+
+    async fn keep_view(&self, connection: &mut Connection, layer: Digest) -> Result<(), Failure> {
+        let store = self.store.clone();
+        let chain = spawn_blocking(move || store.chain(&layer))
+            .await
+            .map_err(|error| failure("open the layers", error))?;
+        let hold: Hold =
+            self.views.add(chain.map_err(|error| Failure { errno: libc::EIO, message: error.to_string() })?);
+        let _ = connection.send(&Reply::Done, &[]).await;
+        connection.closed().await;
+        hold.release().await;
+        Ok(())
+    }
 }

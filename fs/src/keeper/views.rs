@@ -16,7 +16,7 @@ use fuser::{
 };
 use parking_lot::RwLock;
 
-use super::server::Machines;
+use super::machine::Machines;
 use crate::error::{Error, Result};
 use crate::mounts;
 
@@ -44,19 +44,33 @@ pub(super) struct Views {
     notifier: OnceLock<Notifier>,
 }
 
+/// Keeps one view served.
+#[must_use]
+pub(super) struct Hold(Arc<Views>, Digest);
+
+impl Hold {
+    /// Dropping a view's cache can wait on the kernel, so this is no `Drop`.
+    pub(super) async fn release(self) {
+        let _ = tokio::task::spawn_blocking(move || self.0.remove(self.1)).await;
+    }
+}
+
 impl Views {
     pub(super) fn mount(dir: &Path, machines: Arc<Machines>) -> Result<Arc<Self>> {
         std::fs::create_dir(dir).map_err(|error| Error::io(format_args!("make {dir:?}"), error))?;
         let table = RwLock::new(Table { last_inode: INodeNo::ROOT.0, ..Table::default() });
         let views = Arc::new(Self { table, machines, notifier: OnceLock::new() });
         let threads = forkd_vmm::host::cores().clamp(2, 16);
-        let session = mounts::mount(Served(views.clone()), dir, "forkd-views", threads, false)?;
+        // Jailed VMMs have uids of their own. The run directory keeps everyone else out.
+        let for_jails = nix::unistd::geteuid().is_root();
+        let session = mounts::mount(Served(views.clone()), dir, "forkd-views", threads, for_jails)?;
         views.notifier.get_or_init(|| session.notifier());
         std::thread::spawn(move || session.run());
         Ok(views)
     }
 
-    pub(super) fn add(&self, chain: Chain) {
+    pub(super) fn add(self: &Arc<Self>, chain: Chain) -> Hold {
+        let hold = Hold(self.clone(), chain.id());
         let Table { chains, held, last_inode } = &mut *self.table.write();
         let (_, holders) = held.entry(chain.id()).or_insert_with(|| {
             *last_inode += 1;
@@ -64,9 +78,16 @@ impl Views {
             (INodeNo(*last_inode), 0)
         });
         *holders += 1;
+        hold
     }
 
-    pub(super) fn remove(&self, layer: Digest) {
+    /// Another hold on a view that is served.
+    pub(super) fn share(self: &Arc<Self>, layer: Digest) -> Option<Hold> {
+        self.table.write().held.get_mut(&layer)?.1 += 1;
+        Some(Hold(self.clone(), layer))
+    }
+
+    fn remove(&self, layer: Digest) {
         let mut table = self.table.write();
         let Some((inode, holders)) = table.held.get_mut(&layer) else { return };
         *holders -= 1;
@@ -123,9 +144,10 @@ impl Filesystem for Served {
         }
     }
 
-    /// QEMU opens even a privately mapped file for writing, so that is allowed. No write is.
-    fn open(&self, _: &Request, ino: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+    fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         match self.0.chain(ino) {
+            // A writer could change the cached pages, which siblings share.
+            Some(_) if flags.0 & libc::O_ACCMODE != libc::O_RDONLY => reply.error(Errno::EROFS),
             Some(_) => reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH),
             None => reply.error(Errno::ESTALE),
         }

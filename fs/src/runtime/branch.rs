@@ -1,6 +1,7 @@
 //! Capturing a sandbox into a new layer.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use forkd_store::{Chain, Name, Tag};
 use forkd_vmm::{Capture, CaptureMode};
@@ -104,7 +105,11 @@ impl Runtime {
                 }
                 next = offset + pages.len() as u64;
             }
-            let stored = Stored { running_jobs, ..guest.image.stored.clone() };
+            let stored = Stored {
+                running_jobs,
+                limited: guest.limited.load(Ordering::Relaxed),
+                ..guest.image.stored.clone()
+            };
             layer.commit(&capture.device_state, mapped.blobs().to_vec(), stored.to_value())
         };
         let chain = write().map_err(|cause| match cause.is_damage() && !full && last.is_some() {

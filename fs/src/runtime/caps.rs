@@ -3,11 +3,39 @@
 //! Each check takes the locked [`Family`]. Whoever passes one makes the claim before unlocking it, so
 //! racing claims cannot pass a cap together.
 
-use super::{Family, Runtime};
+use super::{Family, Runtime, Sandbox};
 use crate::error::{Result, error};
 use crate::units::format_size;
 
+/// The figures behind a sandbox's claim, in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    /// The RAM of its guest, or 0 while it has none.
+    pub ram: u64,
+    /// That of a guest which is being started in its place, or 0.
+    pub incoming: u64,
+    /// Its `memory` limit.
+    pub limit: Option<u64>,
+}
+
+impl Claim {
+    pub(super) fn bytes(self) -> u64 {
+        self.ram.max(self.incoming).min(self.limit.unwrap_or(u64::MAX))
+    }
+}
+
 impl Runtime {
+    /// Changes what a sandbox claims, unless that would pass a cap.
+    pub(super) fn change_claim(&self, sandbox: &Sandbox, change: impl Fn(&mut Claim)) -> Result<()> {
+        let family = self.family.lock();
+        let (mut new, owner) = (*sandbox.claim.lock(), sandbox.ownership.lock().uid);
+        let old = new.bytes();
+        change(&mut new);
+        self.check_caps(&family, owner, 0, new.bytes().saturating_sub(old))?;
+        change(&mut sandbox.claim.lock());
+        Ok(())
+    }
+
     /// Fails unless the user `owner` may have `sandboxes` more sandboxes, and claim `bytes` more.
     pub(super) fn check_caps(&self, family: &Family, owner: u32, sandboxes: usize, bytes: u64) -> Result<()> {
         self.check_user_caps(family, owner, sandboxes, bytes)?;

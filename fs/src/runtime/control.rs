@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::snapshot::Snapshot;
 use super::{Job, Object, Runtime, Sandbox, unix_ms};
@@ -91,9 +91,19 @@ impl Runtime {
                 })
                 .await
             }
+            Command::Bound(bound) => {
+                self.check_bound(&bound)?;
+                self.edit_tag(snapshot, |_, meta| {
+                    let mut settings = Settings::parse(&meta.settings)?;
+                    settings.bounds.apply(bound);
+                    meta.settings = settings.render();
+                    Ok(())
+                })
+                .await
+            }
             _ => Err(error!(
                 EINVAL,
-                "a snapshot takes fork, wait, compact, expire, timeout, cd, env, unenv and user"
+                "a snapshot takes fork, wait, compact, expire, timeout, cd, env, unenv, user, net and the limits"
             )),
         }
     }
@@ -123,6 +133,7 @@ impl Runtime {
             Command::Expose { port, address } => sandbox.ports.expose(sandbox, port, address),
             Command::Unexpose(port) => sandbox.ports.unexpose(port),
             Command::Set(setting) => sandbox.settings.lock().apply(setting),
+            Command::Bound(bound) => self.set_bound(sandbox, bound).await,
             Command::Compact | Command::Expire(_) => Err(error!(EINVAL, "that verb is for a snapshot's ctl")),
             _ => Err(error!(EINVAL, "that verb is for a job's ctl")),
         }
@@ -133,13 +144,17 @@ impl Runtime {
         match target {
             Target::Object(Object::Snapshot(snapshot)) => self.snapshot_settings(snapshot),
             Target::Object(Object::Sandbox(sandbox)) => {
-                let mut text = sandbox.settings.lock().render();
+                let mut settings = sandbox.settings.lock().clone();
+                let left =
+                    |due_ms: u64| Duration::from_millis(due_ms.saturating_sub(unix_ms(SystemTime::now())));
+                settings.bounds.ttl = sandbox.deadline.lock().as_ref().map(|deadline| left(deadline.due_ms));
+                let mut text = settings.render();
                 for (port, address) in sandbox.ports.list() {
                     let _ = writeln!(text, "expose {port} {address}");
                 }
                 Ok(text)
             }
-            Target::Job(sandbox, job) => Ok(job.settings(&sandbox.settings.lock())?.render()),
+            Target::Job(sandbox, job) => Ok(job.settings(&sandbox.settings.lock())?.render_for_job()),
         }
     }
 }

@@ -170,6 +170,27 @@ impl Family {
         Ok(())
     }
 
+    /// Moves the children of a sandbox up beside it, and gives them. One whose name is taken there
+    /// gets a suffix.
+    pub(super) fn promote_children(&mut self, id: Id) -> Vec<Arc<Sandbox>> {
+        let Ok((parent, _)) = self.place(id) else { return Vec::new() };
+        let children: Vec<(Name, Id)> =
+            self.children(id).map(|(name, child)| (name.clone(), child)).collect();
+        for (name, child) in &children {
+            if let Some(object) = self.unlink(*child) {
+                self.add(parent, self.vacant_name(parent, name), object);
+            }
+        }
+        children.iter().filter_map(|(_, child)| self.sandbox(*child).ok()).collect()
+    }
+
+    /// `wanted`, or the nearest name that is free under `parent`.
+    pub(super) fn vacant_name(&self, parent: Id, wanted: &Name) -> Name {
+        let others = (1..).filter_map(|nth| format!("{:.48}.{nth}", wanted.as_str()).parse().ok());
+        let mut names = std::iter::once(wanted.clone()).chain(others);
+        names.find(|name| self.child(parent, name).is_none()).expect("the alternatives never end")
+    }
+
     /// Removes every sandbox, and refuses new names from now on.
     pub(super) fn close(&mut self) -> Vec<Arc<Sandbox>> {
         self.closed = true;

@@ -33,8 +33,9 @@ impl Runtime {
                 (seed, source.settings.lock().clone(), source.origin.lock().clone())
             }
         };
+        self.abilities.check(&settings.bounds.host)?;
         let mut family = self.family.lock();
-        self.admit(&family, caller.uid, parent.id(), &names, seed.memory_bytes)?;
+        self.admit(&family, caller.uid, parent.id(), &names, settings.bounds.claim(seed.memory_bytes))?;
         let ownership = self.private_to(caller);
         let start = |name: Name| {
             let child =
@@ -91,6 +92,10 @@ impl Runtime {
     /// Removes a sandbox with its descendants. Their names are free at once.
     pub(crate) fn discard(&self, sandbox: Id) {
         let removed = self.family.lock().remove(sandbox);
+        self.retire_all(removed);
+    }
+
+    pub(super) fn retire_all(&self, removed: Vec<Arc<Sandbox>>) {
         removed.iter().for_each(|sandbox| drop(sandbox.retire()));
         self.expiry.notify_one();
     }

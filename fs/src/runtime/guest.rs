@@ -2,15 +2,17 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use forkd_store::Chain;
-use forkd_vmm::{Console, Ready, RestoreFiles, Vm};
+use forkd_vmm::{Ready, RestoreFiles, Tenancy, Vm};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::image::{Image, Reclaim, Seed};
 use super::{Id, Runtime, new_id};
+use crate::bounds::Bounds;
 use crate::error::{Error, Result, error};
 
 /// A start that takes longer than this stops holding up the starts behind it.
@@ -25,6 +27,8 @@ pub(crate) struct Guest {
     pub(super) image: Arc<Image>,
     /// The latest durable capture, which the next one builds on.
     pub(super) last_capture: Mutex<Option<(Chain, Reclaim)>>,
+    /// Whether `pids` or `io` was ever set in it, or in the guest that it was forked from.
+    pub(super) limited: AtomicBool,
 }
 
 impl Guest {
@@ -40,8 +44,8 @@ impl Runtime {
     pub(super) async fn start_guest(
         &self,
         seed: Seed,
-        name: &str,
-        console: Console,
+        tenancy: Tenancy,
+        bounds: &Bounds,
         unwanted: impl Future<Output = ()>,
     ) -> Result<(Arc<Guest>, Ready)> {
         let mut unwanted = pin!(unwanted);
@@ -59,8 +63,9 @@ impl Runtime {
         let files = image.files(self).await?;
         let files =
             RestoreFiles { memory: &files.view.path, roots: &files.roots, device_state: &files.device_state };
+        let tenancy = Tenancy { restraints: bounds.host.clone(), ..tenancy };
         let vm = {
-            let mut launch = pin!(Vm::restore(&self.site, image.stored.machine.shape, files, name, console));
+            let mut launch = pin!(Vm::restore(&self.site, image.stored.machine.shape, files, tenancy));
             tokio::select! {
                 vm = &mut launch => vm?,
                 () = &mut unwanted => {
@@ -74,6 +79,12 @@ impl Runtime {
 
         let vm = Arc::new(vm);
         image.working_set.offer(&vm).await;
+        let limited = AtomicBool::new(image.stored.limited);
+        let guest = Arc::new(Guest { id: new_id(), vm, image, last_capture: Mutex::default(), limited });
+        let answer = async {
+            guest.limit(bounds).await?;
+            Ok(guest.vm.agent().ready().await?)
+        };
 
         let patience = self.limits.start_timeout();
         let give_way = async move {
@@ -82,17 +93,15 @@ impl Runtime {
             std::future::pending().await
         };
         let ready = tokio::select! {
-            ready = vm.agent().ready() => ready.map_err(Error::from),
+            ready = answer => ready,
             () = sleep(patience) => Err(error!(ETIMEDOUT, "the guest did not answer within {patience:?}; see its console")),
             () = unwanted => Err(Error::gone()),
             never = give_way => never,
         };
         match ready {
-            Ok(ready) => {
-                Ok((Arc::new(Guest { id: new_id(), vm, image, last_capture: Mutex::default() }), ready))
-            }
+            Ok(ready) => Ok((guest, ready)),
             Err(error) => {
-                vm.stop(&error.message).await;
+                guest.vm.stop(&error.message).await;
                 Err(error)
             }
         }

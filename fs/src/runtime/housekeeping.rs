@@ -12,6 +12,12 @@ const GATHER: Duration = Duration::from_millis(200);
 /// Timers stop while the host sleeps, and its clock can be set, so no wait for a date is longer.
 const LONGEST_WAIT_MS: u64 = 60_000;
 
+pub(super) async fn sleep_until_ms(due_ms: u64) {
+    while let left @ 1.. = due_ms.saturating_sub(unix_ms(SystemTime::now())) {
+        sleep(Duration::from_millis(left.min(LONGEST_WAIT_MS))).await;
+    }
+}
+
 impl Runtime {
     pub(super) async fn collect_garbage(self: Arc<Self>) {
         loop {

@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 
 use super::Runtime;
 use super::prefetch::WorkingSet;
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
 use crate::keeper::View;
 
 /// What each blob of a layer is for.
@@ -30,6 +30,8 @@ pub struct Stored {
     pub machine: Machine,
     /// Whether jobs may have been running, for forks to inherit.
     pub running_jobs: bool,
+    /// Whether the guest or its devices may hold a `pids` or `io` limit, for forks to replace.
+    pub limited: bool,
 }
 
 impl Stored {
@@ -103,7 +105,7 @@ impl Image {
             });
             let view = runtime.keeper.view(self.chain.id()).await;
             let device_state = verify.await??;
-            let view = view.map_err(|cause| Error::io("serve the snapshot's memory", cause))?;
+            let view = view?;
             self.working_set.prefetch(view.path.clone(), &std::mem::take(&mut self.changed.lock()));
             Ok(Files {
                 view,

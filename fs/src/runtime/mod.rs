@@ -1,5 +1,6 @@
 //! Snapshots, sandboxes and jobs.
 
+mod bounding;
 mod branch;
 mod caps;
 mod control;
@@ -25,6 +26,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use forkd_store::{Digest, Store};
+use forkd_vmm::process::Abilities;
 use forkd_vmm::{Engine, Site, host};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -39,7 +41,7 @@ pub(crate) use job::{Job, OutputReader, ProgramKind};
 pub(crate) use sandbox::Sandbox;
 
 use crate::error::{ErrorLog, Result};
-use crate::keeper::Keeper;
+use crate::keeper::{Attendance, Keeper};
 
 /// Names a snapshot, sandbox or job for the life of the daemon, through any renaming.
 pub(crate) type Id = u64;
@@ -68,8 +70,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The most descriptors that a sandbox running one job takes in the daemon.
-    pub const DESCRIPTORS_PER_SANDBOX: u64 = 12;
+    /// The most descriptors that a sandbox running one job takes in the daemon, or in the keeper.
+    pub const DESCRIPTORS_PER_SANDBOX: u64 = 16;
 
     pub fn start_timeout(&self) -> Duration {
         Duration::from_millis(self.start_timeout_ms)
@@ -98,6 +100,8 @@ pub struct Status {
     pub vmm_program: PathBuf,
     pub vmm_version: String,
     pub live_branch: bool,
+    #[serde(flatten)]
+    pub abilities: Abilities,
     pub warnings: Vec<String>,
     pub snapshots: usize,
     pub sandboxes: usize,
@@ -121,6 +125,7 @@ pub(crate) struct Runtime {
     site: Site,
     keeper: Arc<Keeper>,
     keeper_pid: u32,
+    abilities: Abilities,
     limits: Limits,
     spool_dir: Arc<Path>,
     images: Mutex<HashMap<Digest, Weak<Image>>>,
@@ -137,10 +142,10 @@ impl Runtime {
         engine: Engine,
         limits: Limits,
         group: Option<u32>,
-        run_dir: &Path,
+        attendance: &Attendance,
         spool_dir: PathBuf,
-        keeper_pid: u32,
     ) -> Result<Arc<Self>> {
+        let (run_dir, keeper_pid) = (&attendance.run_dir, attendance.greeting.pid);
         let keeper = Arc::new(Keeper::new(run_dir));
         // Measured now, so that the first fork does not wait for it.
         host::tsc_khz();
@@ -153,6 +158,7 @@ impl Runtime {
             site: Site { engine, launcher: keeper.clone(), run_dir: run_dir.to_owned(), track_writes: true },
             keeper,
             keeper_pid,
+            abilities: attendance.greeting.abilities.clone(),
             limits,
             spool_dir: spool_dir.into(),
             images: Mutex::default(),
@@ -175,6 +181,7 @@ impl Runtime {
             untracked.iter().map(|why| format!("branches use diff mode: {why}")).collect();
         warnings
             .extend((accelerator == forkd_vmm::Accelerator::Tcg).then(|| Engine::EMULATION_WARNING.into()));
+        warnings.extend(self.abilities.jail_warning());
         let family = self.family.lock();
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -189,6 +196,7 @@ impl Runtime {
             vmm_program: program,
             vmm_version: version,
             live_branch: untracked.is_none(),
+            abilities: self.abilities.clone(),
             warnings,
             snapshots: family.snapshots().count(),
             sandboxes: family.sandbox_count(),

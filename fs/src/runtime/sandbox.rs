@@ -1,15 +1,17 @@
 //! A sandbox and its lifecycle.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use forkd_store::Name;
-use forkd_vmm::{Console, Ready};
+use forkd_vmm::{Console, Ready, Tenancy};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use super::bounding::{self, Deadline};
+use super::caps::Claim;
 use super::image::Seed;
 use super::job::Reason;
 use super::jobs::Jobs;
@@ -19,6 +21,8 @@ use super::{Guest, Id, Runtime, new_id, unix_ms};
 use crate::access::Ownership;
 use crate::error::{Error, ErrorLog, Result, error};
 use crate::settings::Settings;
+
+const TROUBLE_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 enum Life {
@@ -66,14 +70,6 @@ impl Life {
     }
 }
 
-/// Guest RAM, in bytes.
-#[derive(Clone, Copy)]
-struct Ram {
-    current: u64,
-    /// That of the guest which a restore is starting, or 0.
-    incoming: u64,
-}
-
 pub(crate) struct Sandbox {
     pub id: Id,
     pub created: SystemTime,
@@ -88,11 +84,12 @@ pub(crate) struct Sandbox {
     pub(super) origin: Mutex<Label>,
     /// Whether job names may be claimed by inheritance when the guest answers.
     inherits_jobs: bool,
-    ram: Mutex<Ram>,
+    pub(super) claim: Mutex<Claim>,
+    pub(super) deadline: Mutex<Option<Deadline>>,
     life: watch::Sender<Life>,
     first_start: Mutex<Option<JoinHandle<()>>>,
-    /// Held over a pause, resume or restore.
-    changing: tokio::sync::Mutex<()>,
+    /// Held over a pause, resume, restore or change of bounds.
+    pub(super) changing: tokio::sync::Mutex<()>,
 }
 
 impl Sandbox {
@@ -105,7 +102,7 @@ impl Sandbox {
         origin: Label,
         ownership: Ownership,
     ) -> Arc<Self> {
-        let console = Console::default();
+        let (console, bounds) = (Console::default(), settings.bounds.clone());
         let sandbox = Arc::new(Self {
             id: new_id(),
             created: SystemTime::now(),
@@ -117,15 +114,18 @@ impl Sandbox {
             ports: Ports::default(),
             origin: Mutex::new(origin),
             inherits_jobs: seed.running_jobs,
-            ram: Mutex::new(Ram { current: seed.memory_bytes, incoming: 0 }),
+            claim: Mutex::new(Claim { ram: seed.memory_bytes, incoming: 0, limit: bounds.host.memory_bytes }),
+            deadline: Mutex::default(),
             life: watch::Sender::new(Life::Starting),
             first_start: Mutex::default(),
             changing: tokio::sync::Mutex::default(),
         });
-        let (runtime, name, this) = (runtime.clone(), name.clone(), sandbox.clone());
+        runtime.start_ttl(&sandbox, bounds.ttl);
+        let tenancy = Tenancy { name: name.to_string(), console, ..Tenancy::default() };
+        let (runtime, this) = (runtime.clone(), sandbox.clone());
         let start = tokio::spawn(async move {
             let overtaken = async { drop(this.guest().await) };
-            let event = match runtime.start_guest(seed, name.as_str(), console, overtaken).await {
+            let event = match runtime.start_guest(seed, tenancy, &bounds, overtaken).await {
                 Ok((guest, ready)) => Event::Started(guest, ready),
                 Err(error) => Event::NotStarted(error),
             };
@@ -160,6 +160,7 @@ impl Sandbox {
                 (_, Event::Removed, current) => {
                     self.jobs.close(Reason::SandboxFailed, "the sandbox was removed");
                     self.ports.close();
+                    *self.deadline.lock() = None;
                     (*life, leftover) = (Life::Removed, current);
                 }
                 (_, Event::NotStarted(_) | Event::Turned { .. } | Event::Died { .. }, _) => {}
@@ -179,6 +180,11 @@ impl Sandbox {
         self.jobs.set_agent(Some(guest.vm.agent().clone()));
         let (this, agent, id) = (self.clone(), guest.vm.agent().clone(), guest.id);
         tokio::spawn(async move {
+            while let Ok(trouble) = agent.trouble().await {
+                this.errors.record("run", bounding::describe(trouble));
+                // A guest could report without pause.
+                let _ = tokio::time::timeout(TROUBLE_INTERVAL, agent.ended()).await;
+            }
             let cause = agent.ended().await.to_string();
             this.apply(Event::Died { guest: id, cause }).await;
         });
@@ -188,6 +194,7 @@ impl Sandbox {
     fn fail(&self, operation: &str, cause: String) -> Life {
         let cause = crate::one_line(&cause);
         self.errors.record(operation, &cause);
+        self.claim.lock().ram = 0;
         self.jobs.close(Reason::SandboxFailed, &format!("the sandbox failed: {cause}"));
         Life::Failed(cause)
     }
@@ -250,23 +257,18 @@ impl Sandbox {
         let (this, runtime) = (self.clone(), runtime.clone());
         let restore = async move {
             let _changing = this.changing.lock().await;
-            let name = {
-                let family = runtime.family.lock();
-                let (_, name) = family.place(this.id)?;
-                let owner = this.ownership.lock().uid;
-                runtime.check_caps(&family, owner, 0, seed.memory_bytes.saturating_sub(this.claim()))?;
-                this.ram.lock().incoming = seed.memory_bytes;
-                name
-            };
-            let console = Console::default();
+            let (_, name) = runtime.family.lock().place(this.id)?;
+            let ram = seed.memory_bytes;
+            runtime.change_claim(&this, |claim| claim.incoming = ram)?;
+            let (console, bounds) = (Console::default(), this.settings.lock().bounds.clone());
+            let tenancy = Tenancy { name: name.to_string(), console: console.clone(), ..Tenancy::default() };
             let removed =
                 async { drop(this.life.subscribe().wait_for(|life| matches!(life, Life::Removed)).await) };
-            let started = runtime.start_guest(seed, name.as_str(), console.clone(), removed).await;
-            let (guest, ready) = started.inspect_err(|_| this.ram.lock().incoming = 0)?;
+            let started = runtime.start_guest(seed, tenancy, &bounds, removed).await;
+            let (guest, ready) = started.inspect_err(|_| this.claim.lock().incoming = 0)?;
             (*this.console.lock(), *this.origin.lock()) = (console, origin);
-            let ram = Ram { current: guest.image.chain.memory_bytes(), incoming: 0 };
             let stop_old = this.apply(Event::Restored(guest, ready));
-            *this.ram.lock() = ram;
+            runtime.change_claim(&this, |claim| (claim.ram, claim.incoming) = (ram, 0))?;
             stop_old.await;
             Ok(())
         };
@@ -275,11 +277,7 @@ impl Sandbox {
 
     /// The memory that counts against the caps. Whatever raises it checks them first.
     pub(super) fn claim(&self) -> u64 {
-        let Ram { current, incoming } = *self.ram.lock();
-        match *self.life.borrow() {
-            Life::Failed(_) | Life::Removed => incoming,
-            Life::Starting | Life::Running(_) | Life::Paused(_) => current.max(incoming),
-        }
+        self.claim.lock().bytes()
     }
 
     pub(crate) fn state(&self) -> &'static str {
@@ -297,6 +295,7 @@ impl Sandbox {
         let name = runtime.family.lock().place(self.id).ok().map(|(_, name)| name);
         let snapshot = self.origin.lock().lock().clone();
         let owner = self.ownership.lock().uid;
+        let expires_unix_ms = self.deadline.lock().as_ref().map(|deadline| deadline.due_ms);
         json!({
             "name": name,
             "state": self.state(),
@@ -309,6 +308,7 @@ impl Sandbox {
             "cpus": shape.map(|shape| shape.cpus),
             "output_bytes": self.jobs.retained_bytes(),
             "created_unix_ms": unix_ms(self.created),
+            "expires_unix_ms": expires_unix_ms,
             "failure": if let Life::Failed(cause) = &life { Some(cause) } else { None },
         })
     }

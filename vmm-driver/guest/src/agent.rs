@@ -18,6 +18,7 @@ use crate::memory::Starvation;
 use crate::session::Session;
 use crate::sys;
 use crate::transport::Transport;
+use crate::trouble::Troubles;
 use crate::tunnel::Tunnels;
 use crate::watch::{Event, Watch};
 
@@ -38,6 +39,7 @@ pub struct Agent {
     jobs: Jobs,
     tunnels: Tunnels,
     files: Files,
+    troubles: Troubles,
 }
 
 impl Agent {
@@ -58,6 +60,7 @@ impl Agent {
             jobs: Jobs::default(),
             tunnels: Tunnels::default(),
             files: Files::default(),
+            troubles: Troubles::new().step("watch for refused forks")?,
         })
     }
 
@@ -69,6 +72,7 @@ impl Agent {
                 self.handle(event, &mut inbox);
             }
             self.starvation.advance();
+            self.troubles.advance(self.guest.oom_kills.count(), &mut self.link);
             self.session.advance(&self.jobs.evaluator, &mut self.guest, &mut self.link);
             self.jobs.advance(self.session.is_ready(), &mut self.guest, &mut self.link);
             self.tunnels.advance(&mut self.link);
@@ -84,6 +88,7 @@ impl Agent {
         self.transport.watch(&mut watch, sending);
         self.guest.oom_kills.watch(&mut watch);
         self.starvation.watch(&mut watch);
+        self.troubles.watch(&mut watch);
         self.jobs.watch(&mut watch, &self.link);
         watch.readable(&self.children, Event::ChildEnded);
         self.tunnels.watch(&mut watch, &self.link);
@@ -103,6 +108,7 @@ impl Agent {
             Event::HostData => self.read_host(inbox),
             Event::HostWritable => {}
             Event::KernelLog => guest.oom_kills.on_kernel_log(&mut guest.buffer),
+            Event::ForkRefused => self.troubles.on_fork_refused(link),
             Event::MemoryLimit => self.starvation.on_limit(guest.oom_kills.count()),
             Event::ChildEnded => {
                 let _ = self.children.read_signal();
@@ -187,6 +193,7 @@ impl Agent {
         let Self { guest, link, jobs, tunnels, .. } = self;
         match message {
             ToGuest::Start { channel, job } => {
+                self.troubles.on_job_start();
                 jobs.add(channel, job, link);
                 // At once, so that a signal right behind it finds the job running.
                 if self.session.is_ready() {

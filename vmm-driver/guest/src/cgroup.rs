@@ -18,7 +18,7 @@ pub const MOUNT: &str = "/sys/fs/cgroup";
 /// Holds every process of the guest, under one limit on memory.
 pub const EVERYTHING: &str = "/sys/fs/cgroup/forkd";
 const AGENT: &str = "/sys/fs/cgroup/forkd/agent";
-const JOBS: &str = "/sys/fs/cgroup/forkd/jobs";
+pub const JOBS: &str = "/sys/fs/cgroup/forkd/jobs";
 /// How many empty cgroups are kept. Making one costs about as much as starting a process.
 const SPARES: usize = 8;
 

@@ -19,6 +19,7 @@ mod session;
 mod stream;
 mod sys;
 mod transport;
+mod trouble;
 mod tunnel;
 mod users;
 mod watch;

@@ -17,6 +17,7 @@ pub enum Event {
     /// The connection takes bytes again, and the end of the round will send them.
     HostWritable,
     KernelLog,
+    ForkRefused,
     MemoryLimit,
     ChildEnded,
     /// The index is that of the job's source.

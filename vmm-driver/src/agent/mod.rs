@@ -8,7 +8,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use forkd_wire::{JobSpec, Reply, Request, ToGuest};
+use forkd_wire::{JobSpec, Reply, Request, ToGuest, Trouble};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -123,6 +123,11 @@ impl Agent {
     /// Waits until the link can take more bulk data.
     pub async fn room(&self) -> Result<()> {
         self.until(|session| (session.backlog() < BULK_BACKLOG).then_some(())).await
+    }
+
+    /// Waits for the guest to report something that it ran out of.
+    pub async fn trouble(&self) -> Result<Trouble> {
+        self.until(|session| session.troubles.pop_first()).await
     }
 
     /// Waits for the end of the connection, and gives its cause.

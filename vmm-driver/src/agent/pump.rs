@@ -36,7 +36,7 @@ impl Dialer {
         match self {
             Self::Serial(stream) => Ok(stream.clone()),
             Self::Vsock(path) => {
-                let mut stream = UnixStream::connect(path).await?;
+                let mut stream = crate::driver::connect(path).await?;
                 // Firecracker's `OK` line needs no waiting for: it is skipped like any bytes
                 // outside a frame.
                 stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;

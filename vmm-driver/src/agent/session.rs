@@ -1,13 +1,13 @@
 //! The state of one session with an agent, and the checks on all that it sends.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use forkd_wire::{
     ChannelId, Failure, Hello, HostLink, MAX_JOBS, Received, Reply, Request, RunningJob, ToGuest, ToHost,
-    VERSION, Welcome,
+    Trouble, VERSION, Welcome,
 };
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
@@ -37,6 +37,7 @@ pub(super) struct Session {
     requests: HashMap<u64, Waiter>,
     last_id: u64,
     pub activity: u64,
+    pub troubles: BTreeSet<Trouble>,
 }
 
 impl Session {
@@ -55,6 +56,7 @@ impl Session {
             requests: HashMap::new(),
             last_id: 0,
             activity: 0,
+            troubles: BTreeSet::new(),
         }
     }
 
@@ -232,6 +234,10 @@ impl Session {
             ToHost::Ready { mut problems } => {
                 problems.truncate(MAX_PROBLEMS);
                 self.problems.get_or_insert(problems);
+                Ok(())
+            }
+            ToHost::Trouble(trouble) => {
+                self.troubles.insert(trouble);
                 Ok(())
             }
             ToHost::Reply { id, result } => {

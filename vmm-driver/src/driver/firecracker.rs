@@ -6,17 +6,21 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
+use forkd_wire::boot::TAP;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 
-use super::{Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, http};
+use super::{
+    Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, disk_name, guest_mac, http, own_files,
+};
 use crate::agent::Dialer;
 use crate::error::Step;
+use crate::process::OWN_DIR;
 use crate::{Error, Result};
 
-const API: &str = "api";
-const VSOCK: &str = "vsock";
+const API: &str = "run/api";
+const VSOCK: &str = "run/vsock";
 
 /// Firecracker cannot be asked for the devices alone. But it writes their state before it opens the
 /// memory file, so a memory path that cannot be opened gives the state, this error, and no harm.
@@ -37,13 +41,24 @@ pub(super) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
     Ok(Prepared {
         args: ["--api-sock", API, "--level", "Off"].map(Into::into).into(),
         descriptors: Vec::new(),
-        driver: Box::new(Firecracker { dir: plan.dir.to_owned(), api: None, saved_since_pause: false }),
-        dialer: Dialer::Vsock(plan.dir.join(VSOCK)),
+        keepsakes: Vec::new(),
+        incoming: None,
     })
+}
+
+pub(super) fn attach(dir: &Path) -> (Box<dyn Driver>, Dialer) {
+    (
+        Box::new(Firecracker { dir: dir.to_owned(), api: None, saved_since_pause: false }),
+        Dialer::Vsock(dir.join(VSOCK)),
+    )
 }
 
 impl Firecracker {
     async fn call(&mut self, method: &str, path: &str, body: Value) -> Result<()> {
+        self.exchange(method, path, &body.to_string()).await.map(drop)
+    }
+
+    async fn exchange(&mut self, method: &str, path: &str, body: &str) -> Result<Value> {
         // A connection is put back only between whole exchanges, so a cancelled call leaves no
         // reply behind for the next.
         let mut api = match self.api.take() {
@@ -51,7 +66,7 @@ impl Firecracker {
             None => connect(&self.dir).await.step("reach Firecracker's API")?,
         };
         let result = http::request(&mut api, method, path, body).await;
-        self.api = matches!(result, Ok(()) | Err(Error::Refused { .. })).then_some(api);
+        self.api = matches!(result, Ok(_) | Err(Error::Refused { .. })).then_some(api);
         result
     }
 
@@ -68,6 +83,10 @@ impl Firecracker {
             let drive = json!({ "drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only });
             self.call("PUT", &format!("/drives/{name}"), drive).await?;
         }
+        if plan.shape.network_card {
+            let card = json!({ "iface_id": "eth0", "host_dev_name": TAP, "guest_mac": guest_mac() });
+            self.call("PUT", "/network-interfaces/eth0", card).await?;
+        }
         self.call("PUT", "/vsock", json!({ "guest_cid": 3, "uds_path": VSOCK })).await?;
         self.call("PUT", "/actions", json!({ "action_type": "InstanceStart" })).await
     }
@@ -80,19 +99,33 @@ impl Firecracker {
                 if memory == NO_MEMORY_FILE && message.ends_with(STATE_SAVED) => {}
             result => result?,
         }
-        fs::read(self.dir.join(STATE)).step("read the device state")
+        own_files::read_state(&self.dir)
     }
 }
 
 #[async_trait]
 impl Driver for Firecracker {
-    async fn start(&mut self, plan: Plan<'_>) -> Result<()> {
+    async fn start(&mut self, plan: Plan<'_>, _: Option<UnixStream>) -> Result<()> {
         if let Origin::Boot { .. } = plan.origin {
             return self.boot(plan).await;
         }
         let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
         let load = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true });
         self.call("PUT", "/snapshot/load", load).await
+    }
+
+    async fn take_over(&mut self) -> Result<bool> {
+        Ok(self.exchange("GET", "/", "").await?["state"] == "Running")
+    }
+
+    async fn limit_reads(&mut self, roots: usize, rate: Option<u64>) -> Result<()> {
+        // Disks cannot share a bucket here, so each gets a part. One of size 0 is no limit.
+        let size = rate.map_or(0, |rate| rate.div_ceil(roots as u64));
+        for name in (0..roots).map(disk_name) {
+            let drive = json!({ "drive_id": name, "rate_limiter": { "bandwidth": { "size": size, "refill_time": 1000 } } });
+            self.call("PATCH", &format!("/drives/{name}"), drive).await?;
+        }
+        Ok(())
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -124,7 +157,7 @@ async fn connect(dir: &Path) -> io::Result<UnixStream> {
     let socket = dir.join(API);
     if !socket.exists() {
         let events = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
-        events.add_watch(dir, AddWatchFlags::IN_CREATE)?;
+        events.add_watch(&dir.join(OWN_DIR), AddWatchFlags::IN_CREATE)?;
         let watch = crate::process::pidfd::watch(events.as_fd())?;
         while !socket.exists() {
             watch.readable().await?.clear_ready();
@@ -135,7 +168,7 @@ async fn connect(dir: &Path) -> io::Result<UnixStream> {
         tokio::task::spawn_blocking(move || drop(events));
     }
     loop {
-        match UnixStream::connect(&socket).await {
+        match own_files::connect(&socket).await {
             // No event marks the instant between its bind and its listen.
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 tokio::time::sleep(std::time::Duration::from_millis(1)).await;

@@ -11,16 +11,15 @@ use crate::{Error, Result, Vmm};
 
 const LONGEST_RESPONSE: u64 = 64 << 10;
 
-pub(super) async fn request(stream: &mut UnixStream, method: &str, path: &str, body: Value) -> Result<()> {
-    let body = body.to_string();
+pub(super) async fn request(stream: &mut UnixStream, method: &str, path: &str, body: &str) -> Result<Value> {
     let request = format!("{method} {path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     stream.write_all(request.as_bytes()).await.step("write to Firecracker")?;
     let (status, body) = response(stream).await.step("read from Firecracker")?;
+    let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
     if (200..300).contains(&status) {
-        return Ok(());
+        return Ok(reply);
     }
-    let fault: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let message = fault["fault_message"].as_str().map_or_else(|| format!("status {status}"), str::to_owned);
+    let message = reply["fault_message"].as_str().map_or_else(|| format!("status {status}"), str::to_owned);
     Err(Error::Refused { vmm: Vmm::Firecracker, request: format!("{method} {path}"), message })
 }
 

@@ -5,6 +5,7 @@
 
 mod firecracker;
 mod http;
+mod own_files;
 mod qemu;
 mod qmp;
 
@@ -14,6 +15,9 @@ use std::path::Path;
 
 use async_trait::async_trait;
 use forkd_wire::boot;
+use tokio::net::UnixStream;
+
+pub(crate) use own_files::connect;
 
 use crate::agent::Dialer;
 use crate::{Engine, Result, Shape, Vmm};
@@ -21,7 +25,7 @@ use crate::{Engine, Result, Shape, Vmm};
 pub(crate) const KERNEL: &str = "kernel";
 pub(crate) const INITRAMFS: &str = "initramfs";
 pub(crate) const MEMORY: &str = "memory";
-const STATE: &str = "state";
+const STATE: &str = "run/state";
 
 /// The name of the disk at `index`: the roots, lowest first, and then any scratch disk.
 pub(crate) fn disk_name(index: usize) -> String {
@@ -40,7 +44,7 @@ pub(crate) struct Plan<'a> {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Origin<'a> {
-    Boot { scratch: bool },
+    Boot { scratch: bool, initramfs: &'a Path },
     Snapshot { device_state: &'a [u8] },
 }
 
@@ -49,14 +53,20 @@ pub(crate) struct Prepared {
     pub args: Vec<OsString>,
     /// Its descriptors 3, 4, ...
     pub descriptors: Vec<OwnedFd>,
-    pub driver: Box<dyn Driver>,
-    pub dialer: Dialer,
+    /// What [`attach`] needs.
+    pub keepsakes: Vec<OwnedFd>,
+    /// Where the device state is to be written, for a VMM that reads it from a descriptor.
+    pub incoming: Option<UnixStream>,
 }
 
 #[async_trait]
 pub(crate) trait Driver: Send + Sync {
     /// Takes the launched process to a running guest.
-    async fn start(&mut self, plan: Plan<'_>) -> Result<()>;
+    async fn start(&mut self, plan: Plan<'_>, incoming: Option<UnixStream>) -> Result<()>;
+    /// Takes over from a client that may have died at any point, and says whether the guest runs.
+    async fn take_over(&mut self) -> Result<bool>;
+    /// Caps the bytes a second that the guest reads from its `roots` disks together.
+    async fn limit_reads(&mut self, roots: usize, rate: Option<u64>) -> Result<()>;
     /// Once this returns, nothing writes to guest memory but the `save` calls.
     async fn pause(&mut self) -> Result<()>;
     async fn resume(&mut self) -> Result<()>;
@@ -73,9 +83,27 @@ pub(crate) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
     }
 }
 
+/// Makes the clients of a VMM that runs in `dir`.
+pub(crate) fn attach(vmm: Vmm, dir: &Path, keepsakes: Vec<OwnedFd>) -> Result<(Box<dyn Driver>, Dialer)> {
+    match vmm {
+        Vmm::Firecracker => Ok(firecracker::attach(dir)),
+        Vmm::Qemu => qemu::attach(dir, keepsakes),
+    }
+}
+
+pub(crate) fn asynchronous(socket: impl Into<std::os::unix::net::UnixStream>) -> std::io::Result<UnixStream> {
+    let socket = socket.into();
+    socket.set_nonblocking(true)?;
+    UnixStream::from_std(socket)
+}
+
+fn guest_mac() -> String {
+    boot::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}
+
 impl Plan<'_> {
     fn has_scratch(&self) -> bool {
-        matches!(self.origin, Origin::Boot { scratch: true })
+        matches!(self.origin, Origin::Boot { scratch: true, .. })
     }
 
     /// Each disk's name, and whether it is read-only.

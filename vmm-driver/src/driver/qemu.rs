@@ -1,9 +1,9 @@
 //! QEMU's `microvm` machine, with KVM or emulated.
 
-use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
 use async_trait::async_trait;
 use nix::sys::socket::{MsgFlags, recv};
@@ -12,10 +12,14 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use super::qmp::Qmp;
-use super::{Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE};
+use super::{
+    Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, asynchronous, disk_name, guest_mac,
+    own_files,
+};
 use crate::agent::Dialer;
 use crate::engine::series;
 use crate::error::Step;
+use crate::process::{FIRMWARE_DIR, TAP_DESCRIPTOR};
 use crate::{Accelerator, Result, host};
 
 /// `-initrd` would put the initramfs at the very top of low memory, where for some sizes it overwrites
@@ -27,8 +31,6 @@ const LOW_MEMORY: u64 = 2 << 30;
 struct Qemu {
     qmp: Qmp,
     dir: PathBuf,
-    /// Where the device state is written when restoring.
-    incoming: Option<UnixStream>,
     /// QEMU's own end of the guest's serial port.
     far_serial: OwnedFd,
 }
@@ -41,27 +43,31 @@ pub(super) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
     if let Origin::Snapshot { .. } = plan.origin {
         let (near, far) = socket_pair()?;
         descriptors.push(far);
-        incoming = Some(near);
+        incoming = Some(asynchronous(near).step("watch a socket")?);
     }
-    Ok(Prepared {
-        args: arguments(plan)?.into_iter().map(Into::into).collect(),
-        descriptors,
-        driver: Box::new(Qemu { qmp: Qmp::new(qmp), dir: plan.dir.to_owned(), incoming, far_serial }),
-        dialer: Dialer::Serial(Arc::new(serial)),
-    })
+    let args = arguments(plan)?.into_iter().map(Into::into).collect();
+    Ok(Prepared { args, descriptors, keepsakes: vec![qmp, serial, far_serial], incoming })
 }
 
-fn socket_pair() -> Result<(UnixStream, OwnedFd)> {
-    let pair = std::os::unix::net::UnixStream::pair().and_then(|(near, far)| {
-        near.set_nonblocking(true)?;
-        Ok((UnixStream::from_std(near)?, far.into()))
-    });
-    pair.step("make a socket pair")
+pub(super) fn attach(dir: &Path, keepsakes: Vec<OwnedFd>) -> Result<(Box<dyn Driver>, Dialer)> {
+    let attach = || {
+        let [qmp, serial, far_serial] =
+            keepsakes.try_into().map_err(|_| io::Error::from(io::ErrorKind::NotFound))?;
+        let qemu: Box<dyn Driver> =
+            Box::new(Qemu { qmp: Qmp::new(asynchronous(qmp)?), dir: dir.to_owned(), far_serial });
+        io::Result::Ok((qemu, Dialer::Serial(Arc::new(asynchronous(serial)?))))
+    };
+    attach().step("take QEMU's sockets")
+}
+
+fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
+    let (near, far) = std::os::unix::net::UnixStream::pair().step("make a socket pair")?;
+    Ok((near.into(), far.into()))
 }
 
 /// Empties a socket that nobody writes to, in one call. Between two calls its other reader could take
 /// some bytes, and would join the start of one frame to the end of another.
-fn discard_unread(socket: &OwnedFd) -> std::io::Result<()> {
+fn discard_unread(socket: &OwnedFd) -> io::Result<()> {
     nix::ioctl_read_bad!(unread_bytes, libc::FIONREAD, libc::c_int);
     let mut count = 0;
     // SAFETY: the request writes one `c_int`, to `count`.
@@ -102,18 +108,24 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
     add("-global", "migration.send-configuration=off");
     add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny");
     add("-display", "none");
-    add("-serial", "stdio");
+    add("-L", FIRMWARE_DIR);
+    add("-chardev", "socket,id=console,fd=1");
+    add("-serial", "chardev:console");
     add("-chardev", "socket,id=qmp,fd=3");
     add("-mon", "qmp,mode=control");
     add("-chardev", "socket,id=agent,fd=4");
     add("-device", "virtio-serial-device,max_ports=2");
     add("-device", "virtserialport,chardev=agent,name=forkd");
+    if plan.shape.network_card {
+        add("-netdev", &format!("tap,id=net,fd={TAP_DESCRIPTOR}"));
+        add("-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac()));
+    }
     for (name, read_only) in plan.disks() {
         let mode = if read_only { "read-only=on" } else { "cache.no-flush=on" };
         add("-blockdev", &format!("driver=file,node-name={name},filename={name},locking=off,{mode}"));
-        add("-device", &format!("virtio-blk-device,drive={name}"));
+        add("-device", &format!("virtio-blk-device,drive={name},id={name}-device"));
     }
-    if booting {
+    if let Origin::Boot { initramfs, .. } = plan.origin {
         let mut parameters = plan.kernel_parameters("serial") + " reboot=t";
         if emulated {
             // Calibrating against emulated timers can hang, and an emulator does not speculate. Its
@@ -121,7 +133,7 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
             parameters += &format!(" tsc_early_khz={} mitigations=off norandmaps", host::tsc_khz());
         }
         add("-kernel", KERNEL);
-        let size = fs::metadata(plan.dir.join(INITRAMFS)).step("find the initramfs")?.len();
+        let size = fs::metadata(initramfs).step("find the initramfs")?.len();
         let address =
             plan.shape.memory_bytes.min(LOW_MEMORY).saturating_sub(FIRMWARE_ROOM + size) & !0xf_ffff;
         add("-device", &format!("loader,file={INITRAMFS},addr={address:#x},force-raw=on"));
@@ -137,13 +149,28 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
 
 #[async_trait]
 impl Driver for Qemu {
-    async fn start(&mut self, plan: Plan<'_>) -> Result<()> {
-        if let (Origin::Snapshot { device_state }, Some(mut incoming)) = (plan.origin, self.incoming.take()) {
+    async fn start(&mut self, plan: Plan<'_>, incoming: Option<UnixStream>) -> Result<()> {
+        if let (Origin::Snapshot { device_state }, Some(mut incoming)) = (plan.origin, incoming) {
             incoming.write_all(device_state).await.step("send QEMU the device state")?;
         }
         self.qmp.next(|greeting| greeting["QMP"].is_object()).await?;
         self.qmp.execute("qmp_capabilities", json!({})).await?;
         self.qmp.await_start().await
+    }
+
+    async fn take_over(&mut self) -> Result<bool> {
+        self.qmp.is_running().await
+    }
+
+    async fn limit_reads(&mut self, roots: usize, rate: Option<u64>) -> Result<()> {
+        for index in 0..roots {
+            let limits = json!({
+                "id": format!("{}-device", disk_name(index)), "group": "root", "bps_rd": rate.unwrap_or(0),
+                "bps": 0, "bps_wr": 0, "iops": 0, "iops_rd": 0, "iops_wr": 0,
+            });
+            self.qmp.execute("block_set_io_throttle", limits).await?;
+        }
+        Ok(())
     }
 
     async fn pause(&mut self) -> Result<()> {
@@ -160,7 +187,7 @@ impl Driver for Qemu {
     async fn save_devices(&mut self) -> Result<Vec<u8>> {
         // The one command that leaves out RAM. It needs no Xen.
         self.qmp.execute("xen-save-devices-state", json!({ "filename": STATE, "live": false })).await?;
-        fs::read(self.dir.join(STATE)).step("read the device state")
+        own_files::read_state(&self.dir)
     }
 
     async fn save_booted(&mut self) -> Result<Vec<u8>> {

@@ -20,7 +20,9 @@ pub(super) struct Qmp {
 
 impl Qmp {
     pub(super) fn new(stream: UnixStream) -> Self {
-        Self { stream: BufReader::with_capacity(1024, stream), last_id: 0, resumed: false }
+        // Replies to an earlier client may still be on their way.
+        let last_id = getrandom::u32().map_or(0, |random| u64::from(random) << 16);
+        Self { stream: BufReader::with_capacity(1024, stream), last_id, resumed: false }
     }
 
     /// Runs a command. Events that come before its reply are dropped.
@@ -38,10 +40,14 @@ impl Qmp {
         }
     }
 
+    pub(super) async fn is_running(&mut self) -> Result<bool> {
+        Ok(self.execute("query-status", json!({})).await?["running"] == true)
+    }
+
     /// Waits until the guest first runs.
     pub(super) async fn await_start(&mut self) -> Result<()> {
         // QEMU can send the event between working out the status and replying with it.
-        if self.execute("query-status", json!({})).await?["running"] != true && !self.resumed {
+        if !self.is_running().await? && !self.resumed {
             self.next(|message| message["event"] == "RESUME").await?;
         }
         Ok(())
@@ -55,7 +61,8 @@ impl Qmp {
             if read.step("read from QEMU")? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof).step("read from QEMU");
             }
-            let message: Value = serde_json::from_slice(&line).step("understand QEMU")?;
+            // An earlier client may have read half of a line.
+            let message: Value = serde_json::from_slice(&line).unwrap_or_default();
             self.resumed |= message["event"] == "RESUME";
             if wanted(&message) {
                 return Ok(message);
@@ -75,6 +82,6 @@ mod tests {
         let said = "{\"event\": \"RESUME\"}\n{\"id\": 1, \"return\": {\"running\": false}}\n";
         far.write_all(said.as_bytes()).await.unwrap();
         far.shutdown().await.unwrap();
-        assert!(Qmp::new(near).await_start().await.is_ok());
+        assert!(Qmp { last_id: 0, ..Qmp::new(near) }.await_start().await.is_ok());
     }
 }

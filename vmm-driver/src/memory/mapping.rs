@@ -51,11 +51,6 @@ impl Mapping {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
             self.regions = regions(&String::from_utf8_lossy(&maps), &name, size)
                 .ok_or_else(|| io::Error::other("the VMM does not map the whole snapshot privately"))?;
-            // A VMM behind a wrapper script has left the address space that it was launched in.
-            if self.space.mem.read_exact_at(&mut [0], self.regions[0].addresses.start).is_err() {
-                let open = |name: &str| fs::File::open(format!("/proc/{pid}/{name}"));
-                self.space = AddressSpace { mem: open("mem")?, pagemap: open("pagemap")?, userfaultfd: None };
-            }
         }
         Ok(())
     }

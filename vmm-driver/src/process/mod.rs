@@ -1,42 +1,127 @@
-//! VMM processes, and who starts them.
+//! VMM processes, what confines them, and who starts them.
 
+mod cgroup;
 mod inject;
+mod jail;
 mod local;
 pub(crate) mod pidfd;
+mod spawn;
+mod status;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use forkd_net::Policy;
+use forkd_wire::Failure;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
+pub use cgroup::remove_cgroups;
+pub use jail::Isolation;
+pub(crate) use jail::{FIRMWARE_DIR, TAP_DESCRIPTOR};
 pub use local::LocalLauncher;
 pub use pidfd::PidFd;
 
-/// A process to start, with an empty environment.
+use crate::{Console, Engine};
+
+/// The one directory that a VMM may write, in [`Launch::dir`].
+pub(crate) const OWN_DIR: &str = "run";
+
+/// A VMM to start.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch {
-    pub program: PathBuf,
+    pub engine: Engine,
     pub args: Vec<OsString>,
+    /// It holds [`OWN_DIR`]. Once the process has started, the launcher removes it at the end.
     pub dir: PathBuf,
+    /// The files that the VMM may name, the guest's memory first.
+    pub files: Vec<Lent>,
+    /// Whether it needs a tap for the guest's network card.
+    pub tap: bool,
     /// Whether to make a userfaultfd for the process, so that its writes can be tracked.
     pub track_writes: bool,
-    /// The first is its stdout and stderr. The rest become its descriptors 3, 4, ...
+    pub restraints: Restraints,
+    /// With a key, a launcher in another process keeps the VMM for the next client to adopt.
+    pub key: Option<String>,
+    /// They become its descriptors 3, 4, ...
     #[serde(skip)]
     pub descriptors: Vec<OwnedFd>,
+    /// Handed back in [`Process::keepsakes`], to whoever launches or adopts it.
+    #[serde(skip)]
+    pub keepsakes: Vec<OwnedFd>,
+}
+
+/// A host file, and the name by which a VMM knows it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lent {
+    pub name: String,
+    pub path: PathBuf,
+    pub writable: bool,
+}
+
+/// What the host lets a VMM have.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Restraints {
+    pub memory_bytes: Option<u64>,
+    /// In thousandths of a core.
+    pub millicores: Option<u32>,
+    pub network: Policy,
+}
+
+/// What a launcher can do on this host. Each obstacle says why something cannot be had.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Abilities {
+    pub isolation: Isolation,
+    /// Why the isolation is not [`Isolation::Full`].
+    pub jail_obstacle: Option<String>,
+    /// To guests having a network card at all.
+    pub card_obstacle: Option<String>,
+    pub network_obstacle: Option<String>,
+    pub memory_obstacle: Option<String>,
+    pub cpu_obstacle: Option<String>,
+}
+
+impl Abilities {
+    /// What to tell users wherever the jail is less than full.
+    pub fn jail_warning(&self) -> Option<String> {
+        let why = self.jail_obstacle.as_ref()?;
+        Some(match self.isolation {
+            Isolation::None => format!("VMMs run with no jail, and with your access to files: {why}"),
+            _ => format!("VMMs are jailed under your uid, not each under its own: {why}"),
+        })
+    }
+
+    /// Fails unless all of `restraints` can be enforced.
+    pub fn check(&self, restraints: &Restraints) -> Result<(), Failure> {
+        let needs = [
+            (restraints.memory_bytes.is_some(), "memory cannot be limited", &self.memory_obstacle),
+            (restraints.millicores.is_some(), "CPU time cannot be limited", &self.cpu_obstacle),
+            (!restraints.network.is_none(), "guests can have no network", &self.network_obstacle),
+        ];
+        match needs.into_iter().find_map(|(needed, what, why)| Some((what, why.as_ref().filter(|_| needed)?)))
+        {
+            Some((what, why)) => {
+                Err(Failure { errno: libc::EOPNOTSUPP, message: format!("{what} here: {why}") })
+            }
+            None => Ok(()),
+        }
+    }
 }
 
 /// A started process.
-#[derive(Debug)]
 pub struct Process {
     pub pid: u32,
     pub pidfd: PidFd,
+    pub dir: PathBuf,
     pub address_space: AddressSpace,
-    /// How it ended, such as `exited with status 1`. Sent once it has been reaped.
+    pub keepsakes: Vec<OwnedFd>,
+    pub warden: Arc<dyn Warden>,
+    /// How it ended, such as `exited with status 1`. Sent once all that it held is free.
     pub ended: oneshot::Receiver<String>,
 }
 
@@ -52,5 +137,18 @@ pub struct AddressSpace {
 /// Starts VMMs, as children of this process or of another.
 #[async_trait]
 pub trait Launcher: Send + Sync {
-    async fn launch(&self, launch: Launch) -> io::Result<Process>;
+    /// What the process prints goes to `console`.
+    async fn launch(&self, launch: Launch, console: Console) -> Result<Process, Failure>;
+}
+
+/// Changes the restraints on one process.
+#[async_trait]
+pub trait Warden: Send + Sync {
+    async fn restrain(&self, restraints: Restraints) -> Result<(), Failure>;
+}
+
+/// The failure of a step, as it crosses from one process to another.
+pub fn failure(step: impl std::fmt::Display, cause: impl Into<std::io::Error>) -> Failure {
+    let cause = cause.into();
+    Failure { errno: cause.raw_os_error().unwrap_or(libc::EIO), message: format!("cannot {step}: {cause}") }
 }

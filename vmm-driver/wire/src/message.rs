@@ -149,6 +149,18 @@ pub enum ToHost {
         id: u64,
         result: Result<Reply, Failure>,
     },
+    Trouble(Trouble),
+}
+
+/// Something that the guest ran out of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Trouble {
+    /// Its kernel killed a process.
+    Memory,
+    /// A fork was refused under [`Request::LimitTasks`].
+    Tasks,
+    /// A job failed while the root was full.
+    Disk,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

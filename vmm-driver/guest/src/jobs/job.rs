@@ -148,6 +148,9 @@ impl Job {
         let Stage::Ended(status, cause) = self.stage else { return false };
         let finished = flushed && link.is_up();
         if finished {
+            if status != 0 {
+                crate::trouble::check_disk(link);
+            }
             link.send(&ToHost::Exit { channel: self.channel, status, cause });
         }
         finished

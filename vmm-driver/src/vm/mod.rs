@@ -1,21 +1,21 @@
 //! One running machine.
 
-use std::fs::File;
-use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+mod start;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, watch};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use crate::driver::{self, Driver, Origin, Plan};
+pub use start::{BootFiles, RestoreFiles, Site, Tenancy};
+
+use crate::driver::Driver;
 use crate::error::Step;
 use crate::memory::Tracker;
-use crate::process::{Launch, Launcher, PidFd, Process};
-use crate::{Agent, Capture, CaptureMode, Console, Engine, Error, PageSet, Result, Shape};
+use crate::process::{PidFd, Restraints, Warden};
+use crate::{Agent, Capture, CaptureMode, Error, PageSet, Result};
 
 /// How long a VMM may take over one request.
 const VMM_PATIENCE: Duration = Duration::from_secs(120);
@@ -23,34 +23,6 @@ const VMM_PATIENCE: Duration = Duration::from_secs(120);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a broken connection to a VMM waits for news of its death, which explains more.
 const DEATH_NOTICE: Duration = Duration::from_secs(2);
-
-/// Where and how machines run.
-#[derive(Clone)]
-pub struct Site {
-    pub engine: Engine,
-    pub launcher: Arc<dyn Launcher>,
-    /// Each machine gets a directory here. It should be on tmpfs, and its path short.
-    pub run_dir: PathBuf,
-    pub track_writes: bool,
-}
-
-pub struct BootFiles<'a> {
-    pub kernel: &'a Path,
-    pub initramfs: &'a Path,
-    /// Lowest layer first.
-    pub roots: &'a [PathBuf],
-    /// An ext4 image that takes the guest's writes in place of its RAM.
-    pub scratch: Option<&'a Path>,
-    /// A new, sparse file for the guest's memory; see [`Vm::save_booted`].
-    pub memory: &'a Path,
-}
-
-pub struct RestoreFiles<'a> {
-    /// The flat image of guest memory. It is mapped privately and never written.
-    pub memory: &'a Path,
-    pub roots: &'a [PathBuf],
-    pub device_state: &'a [u8],
-}
 
 struct Control {
     driver: Box<dyn Driver>,
@@ -61,6 +33,8 @@ struct Control {
 pub struct Vm {
     pid: u32,
     pidfd: PidFd,
+    warden: Arc<dyn Warden>,
+    roots: usize,
     agent: Agent,
     control: Mutex<Control>,
     tracker: Arc<Mutex<Tracker>>,
@@ -69,93 +43,23 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Launches a VMM that boots a kernel. The guest is usable once its agent is ready.
-    pub async fn boot(
-        site: &Site,
-        shape: Shape,
-        files: BootFiles<'_>,
-        name: &str,
-        console: Console,
-    ) -> Result<Self> {
-        File::create(files.memory)
-            .and_then(|file| file.set_len(shape.memory_bytes))
-            .step("make the memory file")?;
-        let disks = files.roots.iter().map(PathBuf::as_path).chain(files.scratch);
-        let mut links = links(files.memory, disks);
-        links.extend([(driver::KERNEL.into(), files.kernel), (driver::INITRAMFS.into(), files.initramfs)]);
-        let origin = Origin::Boot { scratch: files.scratch.is_some() };
-        let plan = Plan { engine: &site.engine, dir: &site.run_dir, shape, roots: files.roots.len(), origin };
-        Self::start(site, plan, &links, name, console).await
-    }
-
-    /// Launches a VMM that continues a snapshot, as a fork with the host name `name`.
-    pub async fn restore(
-        site: &Site,
-        shape: Shape,
-        files: RestoreFiles<'_>,
-        name: &str,
-        console: Console,
-    ) -> Result<Self> {
-        let links = links(files.memory, files.roots.iter().map(PathBuf::as_path));
-        let origin = Origin::Snapshot { device_state: files.device_state };
-        let plan = Plan { engine: &site.engine, dir: &site.run_dir, shape, roots: files.roots.len(), origin };
-        Self::start(site, plan, &links, name, console).await
-    }
-
-    /// `links` are the files that the VMM may name, the memory first.
-    async fn start(
-        site: &Site,
-        plan: Plan<'_>,
-        links: &[(String, &Path)],
-        name: &str,
-        console: Console,
-    ) -> Result<Self> {
-        let dir =
-            tempfile::Builder::new().prefix("vm-").tempdir_in(plan.dir).step("make the VMM's directory")?;
-        for (link, target) in links {
-            symlink(target, dir.path().join(link)).step("link the VMM's files")?;
-        }
-        let path = dir.path().to_owned();
-        let plan = Plan { dir: &path, ..plan };
-        let prepared = driver::prepare(plan)?;
-        let (output, far_output) = std::io::pipe().step("make the console pipe")?;
-        let output = pipe::Receiver::from_owned_fd(output.into()).step("make the console pipe")?;
-        let launch = Launch {
-            program: site.engine.program.clone(),
-            args: prepared.args,
-            dir: path.clone(),
-            track_writes: site.track_writes,
-            descriptors: std::iter::once(far_output.into()).chain(prepared.descriptors).collect(),
-        };
-        let Process { pid, pidfd, address_space, ended } =
-            site.launcher.launch(launch).await.step("start the VMM")?;
-
-        let agent = Agent::new(prepared.dialer, name);
-        let (alive, gone) = watch::channel(());
-        let (vmm, mourner) = (site.engine.vmm, agent.clone());
-        tokio::spawn(async move {
-            let (how, ()) = tokio::join!(ended, console.clone().record(output));
-            let how = how.unwrap_or_else(|_| "was lost".into());
-            let words =
-                console.last_words().map_or_else(String::new, |line| format!("; its console says {line:?}"));
-            mourner.end(format!("{vmm} {how}{words}"));
-            drop((dir, alive));
-        });
-
-        let tracker = Tracker::new(address_space, pid, links[0].1.to_owned(), plan.shape.memory_bytes);
-        let control = Mutex::new(Control { driver: prepared.driver, paused: false });
-        let vm = Self { pid, pidfd, agent, control, tracker: Arc::new(Mutex::new(tracker)), gone };
-        vm.ask(vm.control.lock().await.driver.start(plan)).await?;
-        vm.agent.hold(false);
-        Ok(vm)
-    }
-
     pub fn pid(&self) -> u32 {
         self.pid
     }
 
     pub fn agent(&self) -> &Agent {
         &self.agent
+    }
+
+    /// Changes what the host lets the machine have.
+    pub async fn restrain(&self, restraints: Restraints) -> Result<()> {
+        self.warden.restrain(restraints).await.map_err(Error::Host)
+    }
+
+    /// Caps the bytes a second that the guest reads from its root image. Firecracker saves the cap
+    /// with its devices. Must not be cancelled.
+    pub async fn limit_reads(&self, rate: Option<u64>) -> Result<()> {
+        self.ask(self.control.lock().await.driver.limit_reads(self.roots, rate)).await
     }
 
     /// Moves a lagging guest clock forward.
@@ -263,9 +167,4 @@ impl Drop for Vm {
         self.agent.end("the machine was stopped".into());
         self.pidfd.kill();
     }
-}
-
-fn links<'a>(memory: &'a Path, disks: impl Iterator<Item = &'a Path>) -> Vec<(String, &'a Path)> {
-    let disks = disks.enumerate().map(|(index, disk)| (driver::disk_name(index), disk));
-    std::iter::once((driver::MEMORY.to_owned(), memory)).chain(disks).collect()
 }

@@ -1,5 +1,7 @@
 //! `forkd doctor`: what this host has and lacks.
 
+mod isolation;
+
 use std::fs::File;
 use std::path::Path;
 
@@ -152,6 +154,7 @@ fn checks() -> Vec<Check> {
     checks.push(program("mkfs.ext4", Level::Warn, "e2fsprogs"));
 
     let mounted = Tree::open().ok();
+    checks.extend(isolation::checks(mounted.as_ref(), has_kvm));
     checks.extend([tree(mounted.as_ref()), store(mounted.as_ref())]);
     let memory = host::available_memory().unwrap_or(0);
     checks.push(at_least(
@@ -167,7 +170,7 @@ fn checks() -> Vec<Check> {
         files,
         4096,
         format!("the limit is {files}"),
-        "raise `ulimit -Hn`; a sandbox takes 12",
+        &format!("raise `ulimit -Hn`; a sandbox takes {}", forkd_fs::Limits::DESCRIPTORS_PER_SANDBOX),
     ));
     checks
 }

@@ -1,0 +1,218 @@
+//! A cgroup for each VMM, on the unified hierarchy or on version 1's.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use forkd_wire::Failure;
+use nix::unistd::{AccessFlags, access};
+
+use super::{Restraints, failure};
+
+/// The file in a launcher's directory that lists its cgroups, for whoever clears up after it.
+const LEDGER: &str = "cgroups";
+const PERIOD_US: u32 = 100_000;
+
+/// One directory, and the controllers that it has.
+#[derive(Debug, Clone)]
+struct Branch {
+    dir: PathBuf,
+    unified: bool,
+    memory: bool,
+    cpu: bool,
+}
+
+/// A cgroup in each hierarchy that forkd uses. Dropping it removes them.
+#[derive(Debug, Default)]
+pub(super) struct Cgroup(Vec<Branch>);
+
+/// The directories of this process's cgroups, each with its controllers, or none if it is unified.
+fn own_cgroups() -> Vec<(PathBuf, String)> {
+    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let locate = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        mounts.lines().find_map(|mount| {
+            let (place, source) = mount.split_once(" - ")?;
+            let fits = match source.split(' ').collect::<Vec<_>>()[..] {
+                ["cgroup2", ..] => controllers.is_empty(),
+                ["cgroup", _, options] => controllers.split(',').all(|name| has(options, name)),
+                _ => false,
+            };
+            let [root, dir] = place.split(' ').skip(3).take(2).collect::<Vec<_>>()[..] else { return None };
+            let below = Path::new(path).strip_prefix(root).ok().filter(|_| fits)?;
+            Some((Path::new(dir).join(below), controllers.to_owned()))
+        })
+    };
+    fs::read_to_string("/proc/self/cgroup").unwrap_or_default().lines().filter_map(locate).collect()
+}
+
+fn has(list: &str, name: &str) -> bool {
+    list.split([',', ' ', '\n']).any(|word| word == name)
+}
+
+/// Where this process may make cgroups without changing one that exists.
+fn openings() -> Vec<Branch> {
+    let open = |(own, mut controllers): (PathBuf, String)| {
+        let (unified, mut dir) = (controllers.is_empty(), own.as_path());
+        // A unified cgroup that holds processes passes no controller down, so an ancestor must do.
+        while unified && controllers.trim().is_empty() {
+            controllers = fs::read_to_string(dir.join("cgroup.subtree_control")).ok()?;
+            dir = if controllers.trim().is_empty() { dir.parent()? } else { dir };
+        }
+        access(&dir.join("cgroup.procs"), AccessFlags::W_OK).ok()?;
+        let (memory, cpu) = (has(&controllers, "memory"), has(&controllers, "cpu"));
+        (memory || cpu).then(|| Branch { dir: dir.to_owned(), unified, memory, cpu })
+    };
+    own_cgroups().into_iter().filter_map(open).collect()
+}
+
+/// Removes the cgroups of a launcher that worked in `dir` and has died.
+pub fn remove_cgroups(dir: &Path) {
+    let deadline = Instant::now() + Duration::from_secs(10);
+    for parent in fs::read_to_string(dir.join(LEDGER)).unwrap_or_default().lines() {
+        let children = fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path());
+        for cgroup in children.chain([parent.into()]) {
+            // Its VMM dies with the launcher, but not at once, and version 1 has no event for that.
+            let busy =
+                || fs::remove_dir(&cgroup).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY));
+            while busy() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+}
+
+impl Branch {
+    fn child(&self, name: &Path) -> io::Result<Self> {
+        let dir = self.dir.join(name);
+        fs::create_dir(&dir).map(|()| Self { dir, ..*self })
+    }
+
+    fn set(&self, file: &str, value: impl ToString) -> io::Result<()> {
+        io::Write::write_all(
+            &mut File::options().write(true).open(self.dir.join(file))?,
+            value.to_string().as_bytes(),
+        )
+    }
+
+    fn figure(&self, file: &str, name: &str) -> Option<u64> {
+        let table = fs::read_to_string(self.dir.join(file)).ok()?;
+        table.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    fn limit_memory(&self, bytes: Option<u64>) -> io::Result<()> {
+        // The files for swap exist only where it is accounted.
+        let if_there = |done: io::Result<()>| {
+            done.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+        };
+        if self.unified {
+            if_there(self.set("memory.swap.max", if bytes.is_some() { "0" } else { "max" }))?;
+            return self.set("memory.max", bytes.map_or("max".into(), |bytes| bytes.to_string()));
+        }
+        // The limit on memory and swap together may never be below the one on memory.
+        let limit = bytes.map_or(-1, u64::cast_signed);
+        if_there(self.set("memory.memsw.limit_in_bytes", -1))?;
+        self.set("memory.limit_in_bytes", limit)?;
+        if_there(self.set("memory.memsw.limit_in_bytes", limit))
+    }
+
+    fn limit_cpu(&self, millicores: Option<u32>) -> io::Result<()> {
+        let quota = millicores.map(|share| i64::from(share) * i64::from(PERIOD_US) / 1000);
+        if self.unified {
+            return self
+                .set("cpu.max", format!("{} {PERIOD_US}", quota.map_or("max".into(), |us| us.to_string())));
+        }
+        self.set("cpu.cfs_period_us", PERIOD_US)?;
+        self.set("cpu.cfs_quota_us", quota.unwrap_or(-1))
+    }
+}
+
+impl Cgroup {
+    /// The parent of all the cgroups of a launcher that works in `dir`, wherever one can be made.
+    pub(super) fn top(dir: &Path) -> Self {
+        let (name, openings) = (Path::new(dir.file_name().unwrap_or_default()), openings());
+        let ledger: String = openings.iter().map(|at| format!("{}\n", at.dir.join(name).display())).collect();
+        let _ = fs::write(dir.join(LEDGER), ledger);
+        let make = |opening: &Branch| {
+            let mut top = opening.child(name).ok()?;
+            if top.unified {
+                top.memory &= top.set("cgroup.subtree_control", "+memory").is_ok();
+                top.cpu &= top.set("cgroup.subtree_control", "+cpu").is_ok();
+            }
+            top.cpu &= top.dir.join(if top.unified { "cpu.max" } else { "cpu.cfs_quota_us" }).exists();
+            Some(top)
+        };
+        Self(openings.iter().filter_map(make).collect())
+    }
+
+    /// Why memory, and CPU time, cannot be limited.
+    pub(super) fn obstacles(&self) -> [Option<String>; 2] {
+        let lack = |name| {
+            format!(
+                "forkd can make no cgroup with the {name} controller; mount as root, or under a cgroup that delegates it"
+            )
+        };
+        [
+            (!self.0.iter().any(|at| at.memory)).then(|| lack("memory")),
+            (!self.0.iter().any(|at| at.cpu)).then(|| lack("cpu")),
+        ]
+    }
+
+    pub(super) fn child(&self, name: &Path) -> Result<Self, Failure> {
+        let mut child = Self::default();
+        for branch in &self.0 {
+            child.0.push(
+                branch
+                    .child(name)
+                    .map_err(|cause| failure(format_args!("make a cgroup in {:?}", branch.dir), cause))?,
+            );
+        }
+        Ok(child)
+    }
+
+    /// The directory to start a process in.
+    pub(super) fn unified(&self) -> io::Result<Option<File>> {
+        self.0.iter().find(|branch| branch.unified).map(|branch| File::open(&branch.dir)).transpose()
+    }
+
+    /// The files by which a process enters version 1's cgroups. Moving one's own only thread takes
+    /// none of the locks that moving a process does.
+    pub(super) fn doors(&self) -> impl Iterator<Item = PathBuf> {
+        self.0.iter().filter(|branch| !branch.unified).map(|branch| branch.dir.join("tasks"))
+    }
+
+    /// Changes the limits that differ between `from` and `to`.
+    pub(super) fn limit(&self, from: &Restraints, to: &Restraints) -> Result<(), Failure> {
+        for branch in &self.0 {
+            if branch.memory && from.memory_bytes != to.memory_bytes {
+                let used =
+                    branch.figure("memory.stat", if branch.unified { "anon" } else { "rss" }).unwrap_or(0);
+                if to.memory_bytes.is_some_and(|limit| limit < used) {
+                    let message =
+                        format!("it uses {} MiB already, and a lower limit would kill it", used >> 20);
+                    return Err(Failure { errno: libc::EBUSY, message });
+                }
+                branch.limit_memory(to.memory_bytes).map_err(|cause| failure("limit its memory", cause))?;
+            }
+            if branch.cpu && from.millicores != to.millicores {
+                branch.limit_cpu(to.millicores).map_err(|cause| failure("limit its CPU time", cause))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the kernel has killed a process in it for want of memory.
+    pub(super) fn ran_out_of_memory(&self) -> bool {
+        let kills = |at: &Branch| {
+            at.figure(if at.unified { "memory.events" } else { "memory.oom_control" }, "oom_kill")
+        };
+        self.0.iter().filter_map(kills).any(|count| count > 0)
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|branch| drop(fs::remove_dir(&branch.dir)));
+    }
+}

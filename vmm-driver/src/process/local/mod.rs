@@ -1,0 +1,197 @@
+//! Starts VMMs as children of this process. They die with it.
+
+mod probe;
+mod ward;
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use async_trait::async_trait;
+use forkd_net::Gateway;
+use forkd_wire::Failure;
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::cgroup::Cgroup;
+use super::jail::{self, Jail, Outfit};
+use super::spawn::Script;
+use super::{
+    Abilities, AddressSpace, Launch, Launcher, PidFd, Process, Restraints, Warden, failure, inject, status,
+};
+use crate::{Console, Engine};
+use ward::Ward;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+/// The parent-death signal fires when the parent *thread* ends, so these threads never do.
+static PARENTS: LazyLock<crossbeam_channel::Sender<Task>> = LazyLock::new(|| {
+    let (sender, tasks) = crossbeam_channel::unbounded::<Task>();
+    for _ in 0..(crate::host::cores() + 1).min(8) {
+        let tasks = tasks.clone();
+        std::thread::spawn(move || tasks.iter().for_each(|task| task()));
+    }
+    sender
+});
+
+#[derive(Clone)]
+pub struct LocalLauncher(Arc<Shared>);
+
+struct Shared {
+    dir: PathBuf,
+    bare: bool,
+    cgroup: Cgroup,
+    gateway: Gateway,
+    /// By program and version, since a VMM may be upgraded under a launcher.
+    known: Mutex<HashMap<(PathBuf, String), Arc<Known>>>,
+}
+
+/// What has been found out about one VMM program.
+struct Known {
+    outfit: Outfit,
+    abilities: Abilities,
+}
+
+/// A process that has just started.
+struct Child {
+    pid: u32,
+    pidfd: PidFd,
+    address_space: AddressSpace,
+    output: UnixStream,
+    cgroup: Cgroup,
+}
+
+impl LocalLauncher {
+    /// A launcher that works in `dir`, and names its cgroups after it.
+    pub fn new(dir: &Path) -> Self {
+        Self::with(dir, false, Cgroup::top(dir))
+    }
+
+    /// One that confines nothing, as the benchmark's baseline.
+    pub fn bare(dir: &Path) -> Self {
+        Self::with(dir, true, Cgroup::default())
+    }
+
+    fn with(dir: &Path, bare: bool, cgroup: Cgroup) -> Self {
+        Self(Arc::new(Shared {
+            dir: dir.to_owned(),
+            bare,
+            cgroup,
+            gateway: Gateway::new(),
+            known: Mutex::default(),
+        }))
+    }
+
+    /// Finds out, by trying, how well `engine` can be confined. It blocks.
+    pub fn abilities(&self, engine: &Engine) -> Abilities {
+        self.0.know(engine).abilities.clone()
+    }
+
+    /// Undoes every change to the host's network.
+    pub async fn close(&self) {
+        self.0.gateway.close().await;
+    }
+}
+
+#[async_trait]
+impl Launcher for LocalLauncher {
+    async fn launch(&self, launch: Launch, console: Console) -> Result<Process, Failure> {
+        let (reply, started) = oneshot::channel();
+        let (runtime, shared, restraints) =
+            (tokio::runtime::Handle::current(), self.0.clone(), launch.restraints.clone());
+        let task = move || {
+            let _context = runtime.enter();
+            if let Err(Ok(unwanted)) = reply.send(shared.start(launch, console)) {
+                unwanted.pidfd.kill();
+            }
+        };
+        let _ = PARENTS.send(Box::new(task));
+        let process = started.await.map_err(|_| failure("start the VMM", Errno::ECHILD))??;
+        // The VMM starts up meanwhile, but its guest waits for the caller.
+        if let Err(failure) = process.warden.restrain(restraints).await {
+            process.pidfd.kill();
+            let _ = process.ended.await;
+            return Err(failure);
+        }
+        Ok(process)
+    }
+}
+
+impl Shared {
+    fn know(&self, engine: &Engine) -> Arc<Known> {
+        let mut known = self.known.lock();
+        let entry = known.entry((engine.program.clone(), engine.version.clone()));
+        entry.or_insert_with(|| Arc::new(self.probe(engine))).clone()
+    }
+
+    fn start(self: Arc<Self>, mut launch: Launch, console: Console) -> Result<Process, Failure> {
+        let known = self.know(&launch.engine);
+        known.abilities.check(&launch.restraints)?;
+        if let Some(why) = known.abilities.card_obstacle.as_ref().filter(|_| launch.tap) {
+            let message = format!("the snapshot has a network card, which cannot be had here: {why}");
+            return Err(Failure { errno: libc::EOPNOTSUPP, message });
+        }
+        let jail = Jail { isolation: known.abilities.isolation, bare: self.bare, outfit: &known.outfit };
+        let Child { pid, pidfd, address_space, output, cgroup } = self.spawn(jail, &launch)?;
+        let watched = pidfd.try_clone().map_err(|cause| abort(pid, &pidfd, cause))?;
+        let ward = Arc::new(Ward::new(self, known, &launch, pid, cgroup));
+
+        let (report, ended) = oneshot::channel();
+        let (dir, warden) = (launch.dir.clone(), ward.clone() as Arc<dyn Warden>);
+        tokio::spawn(async move {
+            let end = async {
+                if watched.ended().await.is_err() {
+                    watched.kill();
+                }
+            };
+            tokio::join!(end, console.record(output));
+            let how = ward.release().await;
+            let _ = fs::remove_dir_all(dir);
+            let _ = report.send(how);
+        });
+        let keepsakes = std::mem::take(&mut launch.keepsakes);
+        Ok(Process { pid, pidfd, dir: launch.dir, address_space, keepsakes, warden, ended })
+    }
+
+    fn spawn(&self, jail: Jail<'_>, launch: &Launch) -> Result<Child, Failure> {
+        let cgroup = self.cgroup.child(Path::new(launch.dir.file_name().unwrap_or_default()))?;
+        cgroup.limit(&Restraints::default(), &launch.restraints)?;
+        let (output, far_output) = UnixStream::pair().map_err(|cause| failure("make the console", cause))?;
+        let mut script = Script::default();
+        (0..=2).for_each(|number| script.pass(far_output.as_fd(), number));
+        (3..).zip(&launch.descriptors).for_each(|(number, fd)| script.pass(fd.as_fd(), number));
+        cgroup.doors().for_each(|door| script.step("enter its cgroup", jail::put(door, "0")));
+        let traced = launch.track_writes && crate::can_track_writes().is_ok();
+        jail.write(&mut script, launch, traced)?;
+
+        let unified = cgroup.unified().map_err(|cause| failure("open its cgroup", cause))?;
+        let mut spawned = script.spawn(unified.as_ref().map(AsFd::as_fd))?;
+        drop(far_output);
+        let pid = spawned.pid;
+        spawned.tell(jail.hand_over(launch, pid)?);
+        let (pidfd, failed) = spawned.finish()?;
+        // Where ptrace is forbidden, the VMM runs without write tracking.
+        let traced = traced && !failed.iter().any(|attempt| attempt == jail::TRACE);
+        let address_space = address_space(pid, &pidfd, traced).map_err(|cause| abort(pid, &pidfd, cause))?;
+        Ok(Child { pid, pidfd, address_space, output, cgroup })
+    }
+}
+
+fn abort(pid: u32, pidfd: &PidFd, cause: io::Error) -> Failure {
+    pidfd.kill();
+    status::reap(pid);
+    failure("take hold of the VMM", cause)
+}
+
+fn address_space(pid: u32, pidfd: &PidFd, traced: bool) -> io::Result<AddressSpace> {
+    let open = |name: &str| File::open(format!("/proc/{pid}/{name}"));
+    let userfaultfd: Option<OwnedFd> =
+        if traced { inject::take_userfaultfd(Pid::from_raw(pid.cast_signed()), pidfd)? } else { None };
+    Ok(AddressSpace { mem: open("mem")?, pagemap: open("pagemap")?, userfaultfd })
+}

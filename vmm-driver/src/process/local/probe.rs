@@ -1,0 +1,72 @@
+//! Finds the best jail that this host allows, by having the VMM print its version in each.
+
+use std::fs;
+use std::io::Read;
+
+use forkd_net::Gateway;
+use nix::unistd::geteuid;
+
+use super::{Known, Shared};
+use crate::Engine;
+use crate::process::jail::{Jail, Outfit};
+use crate::process::{Abilities, Isolation, Launch, OWN_DIR, Restraints, status};
+
+impl Shared {
+    pub(super) fn probe(&self, engine: &Engine) -> Known {
+        let outfit = Outfit::of(engine);
+        // Gives why there can be no tap, if the jail works without one.
+        let attempt = |isolation| {
+            let jail = Jail { isolation, bare: self.bare, outfit: &outfit };
+            let no_tap = self.rehearse(jail, engine, true).err();
+            no_tap.map(|why| self.rehearse(jail, engine, false).map(|()| why)).transpose()
+        };
+        let full = if geteuid().is_root() { attempt(Isolation::Full) } else { Err("that needs root".into()) };
+        let (isolation, jail_obstacle, card_obstacle) =
+            match full.map_err(|why| (why, attempt(Isolation::Rootless))) {
+                Ok(no_tap) => (Isolation::Full, None, no_tap),
+                Err((why, Ok(no_tap))) => (Isolation::Rootless, Some(why), no_tap),
+                Err((first, Err(second))) => {
+                    let why = format!("{first}, and a user namespace will not do: {second}");
+                    (Isolation::None, Some(why), Some("VMMs get no network namespace".into()))
+                }
+            };
+        let network_obstacle = Gateway::check().err().or_else(|| card_obstacle.clone());
+        let [memory_obstacle, cpu_obstacle] = self.cgroup.obstacles();
+        let abilities = Abilities {
+            isolation,
+            jail_obstacle,
+            card_obstacle,
+            network_obstacle,
+            memory_obstacle,
+            cpu_obstacle,
+        };
+        Known { outfit, abilities }
+    }
+
+    fn rehearse(&self, jail: Jail<'_>, engine: &Engine, tap: bool) -> Result<(), String> {
+        let dir = tempfile::Builder::new()
+            .prefix("probe-")
+            .tempdir_in(&self.dir)
+            .map_err(|error| error.to_string())?;
+        fs::create_dir(dir.path().join(OWN_DIR)).map_err(|error| error.to_string())?;
+        let launch = Launch {
+            engine: engine.clone(),
+            args: vec!["--version".into()],
+            dir: dir.path().to_owned(),
+            files: Vec::new(),
+            tap,
+            track_writes: false,
+            restraints: Restraints::default(),
+            key: None,
+            descriptors: Vec::new(),
+            keepsakes: Vec::new(),
+        };
+        let mut child = self.spawn(jail, &launch).map_err(|failure| failure.message)?;
+        let mut said = String::new();
+        let _ = child.output.read_to_string(&mut said);
+        match status::reap(child.pid) {
+            how if how == "exited with status 0" => Ok(()),
+            how => Err(format!("{} {how} in the jail: {}", engine.vmm, said.trim())),
+        }
+    }
+}

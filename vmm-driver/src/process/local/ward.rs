@@ -1,0 +1,99 @@
+//! The restraints on one running VMM.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forkd_net::{Policy, Uplink};
+use forkd_wire::Failure;
+use nix::errno::Errno;
+use tokio::sync::Mutex;
+
+use super::{Known, Shared};
+use crate::process::cgroup::Cgroup;
+use crate::process::{Launch, Restraints, Warden, failure, status};
+
+pub(super) struct Ward {
+    launcher: Arc<Shared>,
+    known: Arc<Known>,
+    pid: u32,
+    tap: bool,
+    /// Taken when the process is reaped, so while it is here `pid` is that process.
+    held: Mutex<Option<Held>>,
+}
+
+struct Held {
+    restraints: Restraints,
+    cgroup: Cgroup,
+    uplink: Option<Uplink>,
+}
+
+impl Ward {
+    /// The process has the limits of `launch`, but no network yet.
+    pub(super) fn new(
+        launcher: Arc<Shared>,
+        known: Arc<Known>,
+        launch: &Launch,
+        pid: u32,
+        cgroup: Cgroup,
+    ) -> Self {
+        let restraints = Restraints { network: Policy::default(), ..launch.restraints.clone() };
+        Self {
+            launcher,
+            known,
+            pid,
+            tap: launch.tap,
+            held: Mutex::new(Some(Held { restraints, cgroup, uplink: None })),
+        }
+    }
+
+    /// Reaps the process, which has ended, frees what it held and says how it went.
+    pub(super) async fn release(&self) -> String {
+        let Some(Held { restraints, cgroup, uplink }) = self.held.lock().await.take() else {
+            return String::new();
+        };
+        let how = status::reap(self.pid);
+        if let Some(uplink) = uplink {
+            uplink.close().await;
+        }
+        match (cgroup.ran_out_of_memory(), restraints.memory_bytes) {
+            (true, Some(limit)) => format!("was killed for passing its memory limit of {} MiB", limit >> 20),
+            (true, None) => "was killed because the host ran out of memory".into(),
+            (false, _) => how,
+        }
+    }
+
+    async fn set_network(&self, held: &mut Held, policy: &Policy) -> std::io::Result<()> {
+        match &mut held.uplink {
+            Some(uplink) => uplink.set_policy(policy).await,
+            None => {
+                let namespace = File::open(format!("/proc/{}/ns/net", self.pid))?;
+                held.uplink = Some(self.launcher.gateway.connect(namespace.into(), policy).await?);
+                Ok(())
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Warden for Ward {
+    async fn restrain(&self, to: Restraints) -> Result<(), Failure> {
+        self.known.abilities.check(&to)?;
+        if !self.tap && !to.network.is_none() {
+            let message =
+                "its snapshot has no network card; bake it again on a mount that can make one".into();
+            return Err(Failure { errno: libc::EOPNOTSUPP, message });
+        }
+        let mut held = self.held.lock().await;
+        let held = held.as_mut().ok_or_else(|| failure("restrain the VMM", Errno::ESRCH))?;
+        held.cgroup.limit(&held.restraints, &to)?;
+        (held.restraints.memory_bytes, held.restraints.millicores) = (to.memory_bytes, to.millicores);
+        if held.restraints.network != to.network {
+            self.set_network(held, &to.network)
+                .await
+                .map_err(|cause| failure("set up its network", cause))?;
+            held.restraints.network = to.network;
+        }
+        Ok(())
+    }
+}

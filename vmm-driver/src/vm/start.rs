@@ -1,0 +1,152 @@
+//! How a machine comes to run: by a boot, or from a snapshot.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, watch};
+
+use super::{Control, Vm};
+use crate::driver::{self, Origin, Plan};
+use crate::error::Step;
+use crate::memory::Tracker;
+use crate::process::{Launch, Launcher, Lent, OWN_DIR, Process, Restraints};
+use crate::{Agent, Console, Engine, Error, Result, Shape, Vmm};
+
+/// Where and how machines run.
+#[derive(Clone)]
+pub struct Site {
+    pub engine: Engine,
+    pub launcher: Arc<dyn Launcher>,
+    /// Each machine gets a directory here. It should be on tmpfs.
+    pub run_dir: PathBuf,
+    pub track_writes: bool,
+}
+
+/// What is particular to one machine.
+#[derive(Clone, Default)]
+pub struct Tenancy {
+    /// The guest's host name.
+    pub name: String,
+    pub console: Console,
+    pub restraints: Restraints,
+    /// See [`Launch::key`].
+    pub key: Option<String>,
+}
+
+/// A VMM with a uid of its own must be able to read each.
+pub struct BootFiles<'a> {
+    pub kernel: &'a Path,
+    pub initramfs: &'a Path,
+    /// Lowest layer first.
+    pub roots: &'a [PathBuf],
+    /// An ext4 image that takes the guest's writes in place of its RAM.
+    pub scratch: Option<&'a Path>,
+    /// A new, sparse file for the guest's memory; see [`Vm::save_booted`].
+    pub memory: &'a Path,
+}
+
+pub struct RestoreFiles<'a> {
+    /// The flat image of guest memory. It is mapped privately and never written.
+    pub memory: &'a Path,
+    pub roots: &'a [PathBuf],
+    pub device_state: &'a [u8],
+}
+
+fn lent(name: impl Into<String>, path: &Path, writable: bool) -> Lent {
+    Lent { name: name.into(), path: path.to_owned(), writable }
+}
+
+fn memory_and_roots(memory: &Path, writable: bool, roots: &[PathBuf]) -> Vec<Lent> {
+    let roots = roots.iter().enumerate().map(|(index, root)| lent(driver::disk_name(index), root, false));
+    std::iter::once(lent(driver::MEMORY, memory, writable)).chain(roots).collect()
+}
+
+impl Vm {
+    /// Launches a VMM that boots a kernel. The guest is usable once its agent is ready.
+    pub async fn boot(site: &Site, shape: Shape, files: BootFiles<'_>, tenancy: Tenancy) -> Result<Self> {
+        let BootFiles { kernel, initramfs, roots, scratch, memory } = files;
+        File::create(memory)
+            .and_then(|file| file.set_len(shape.memory_bytes))
+            .step("make the memory file")?;
+        let mut files = memory_and_roots(memory, true, roots);
+        files.extend(scratch.map(|disk| lent(driver::disk_name(roots.len()), disk, true)));
+        files.extend([lent(driver::KERNEL, kernel, false), lent(driver::INITRAMFS, initramfs, false)]);
+        let origin = Origin::Boot { scratch: scratch.is_some(), initramfs };
+        let plan = Plan { engine: &site.engine, dir: &site.run_dir, shape, roots: roots.len(), origin };
+        Self::start(site, plan, files, tenancy).await
+    }
+
+    /// Launches a VMM that continues a snapshot.
+    pub async fn restore(
+        site: &Site,
+        shape: Shape,
+        files: RestoreFiles<'_>,
+        tenancy: Tenancy,
+    ) -> Result<Self> {
+        let origin = Origin::Snapshot { device_state: files.device_state };
+        let plan = Plan { engine: &site.engine, dir: &site.run_dir, shape, roots: files.roots.len(), origin };
+        Self::start(site, plan, memory_and_roots(files.memory, false, files.roots), tenancy).await
+    }
+
+    async fn start(site: &Site, plan: Plan<'_>, files: Vec<Lent>, tenancy: Tenancy) -> Result<Self> {
+        let dir =
+            tempfile::Builder::new().prefix("vm-").tempdir_in(plan.dir).step("make the VMM's directory")?;
+        let (path, memory) = (dir.path().to_owned(), files[0].path.clone());
+        fs::create_dir(path.join(OWN_DIR)).step("make the VMM's directory")?;
+        let plan = Plan { dir: &path, ..plan };
+        let prepared = driver::prepare(plan)?;
+        let launch = Launch {
+            engine: site.engine.clone(),
+            args: prepared.args,
+            dir: path.clone(),
+            files,
+            tap: plan.shape.network_card,
+            track_writes: site.track_writes,
+            restraints: tenancy.restraints.clone(),
+            key: tenancy.key.clone(),
+            descriptors: prepared.descriptors,
+            keepsakes: prepared.keepsakes,
+        };
+        let process = site.launcher.launch(launch, tenancy.console.clone()).await.map_err(Error::Host)?;
+        let _ = dir.keep();
+        let vm = Self::around(process, site.engine.vmm, plan.shape, (memory, plan.roots), tenancy)?;
+        vm.ask(vm.control.lock().await.driver.start(plan, prepared.incoming)).await?;
+        vm.agent.hold(false);
+        Ok(vm)
+    }
+
+    /// `files` are its memory, and how many roots it has. The agent is held.
+    fn around(
+        process: Process,
+        vmm: Vmm,
+        shape: Shape,
+        files: (PathBuf, usize),
+        tenancy: Tenancy,
+    ) -> Result<Self> {
+        let Process { pid, pidfd, dir, address_space, keepsakes, warden, ended } = process;
+        let (driver, dialer) = driver::attach(vmm, &dir, keepsakes).inspect_err(|_| pidfd.kill())?;
+        let agent = Agent::new(dialer, &tenancy.name);
+        let (alive, gone) = watch::channel(());
+        let mourner = agent.clone();
+        tokio::spawn(async move {
+            let how = ended.await.unwrap_or_else(|_| "was lost".into());
+            let words = tenancy.console.last_words();
+            let words = words.map_or_else(String::new, |line| format!("; its console says {line:?}"));
+            mourner.end(format!("{vmm} {how}{words}"));
+            drop(alive);
+        });
+        let (memory, roots) = files;
+        let tracker = Arc::new(Mutex::new(Tracker::new(address_space, pid, memory, shape.memory_bytes)));
+        Ok(Self {
+            pid,
+            pidfd,
+            warden,
+            roots,
+            agent,
+            control: Mutex::new(Control { driver, paused: false }),
+            tracker,
+            gone,
+        })
+    }
+}
