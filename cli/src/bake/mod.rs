@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "CODE")]
     warm: Vec<OsString>,
     /// What the bake may reach, as after `net` in ctl [default: public for --run, else none]
-    #[arg(long, value_name = "POLICY")]
+    #[arg(long, value_name = "POLICY", env = "FORKD_BAKE_NET")]
     net: Option<Policy>,
     /// The RAM of this guest and all its descendants; only what is used is stored
     #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = memory)]

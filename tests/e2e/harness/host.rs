@@ -52,6 +52,8 @@ impl Host {
         let mut command = Command::new(program);
         command.env("PATH", format!("{ours}:{}", std::env::var("PATH").unwrap()));
         command.env("FORKD_ROOT", &self.root).env("FORKD_STORE", &self.store).env("FORKD_VMM", vmm());
+        // `--run` would otherwise set up NAT on this machine. A test in namespaces of its own removes this.
+        command.env("FORKD_BAKE_NET", "none");
         // The tests themselves may run under make.
         command.env_remove("MAKELEVEL").env_remove("MAKEFLAGS");
         command
