@@ -1,7 +1,7 @@
 //! The connection tracker's entries. The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use nix::errno::Errno;
 
@@ -18,9 +18,29 @@ const FILTER_ORIGINAL: u16 = 1;
 const BY_SOURCE: u32 = 1;
 const IP: u16 = 1;
 const IP_SOURCE: u16 = 1;
+const IP_DESTINATION: u16 = 2;
+const TRANSPORT: u16 = 2;
+const SOURCE_PORT: u16 = 2;
+const DESTINATION_PORT: u16 = 3;
+const TCP_STATE: [u16; 3] = [4, 1, 1];
+/// Established, or closed in one direction.
+const TCP_OPEN: [u8; 3] = [3, 4, 5];
 
 /// The attributes of one entry.
 pub struct Flow(Vec<u8>);
+
+impl Flow {
+    /// The client and the server, if it is an open TCP connection.
+    pub fn connection(&self) -> Option<(SocketAddrV4, SocketAddrV4)> {
+        find_array(&self.0, &TCP_STATE).filter(|[state]| TCP_OPEN.contains(state))?;
+        let end = |address, port| {
+            let address = find_array::<4>(&self.0, &[ORIGINAL, IP, address])?;
+            let port = find_array(&self.0, &[ORIGINAL, TRANSPORT, port])?;
+            Some(SocketAddrV4::new(address.into(), u16::from_be_bytes(port)))
+        };
+        end(IP_SOURCE, SOURCE_PORT).zip(end(IP_DESTINATION, DESTINATION_PORT))
+    }
+}
 
 impl Socket {
     /// The flows that this address began.

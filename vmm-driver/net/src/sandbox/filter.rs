@@ -3,16 +3,18 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::nudge::nudge_connections;
 use super::resolved::{Opening, Resolved};
 use super::rules::{self, ADDRESSES, ENDPOINTS, PERMIT, TABLE};
 use crate::host::closed;
 use crate::netlink::Socket;
 use crate::nft::{Batch, list};
-use crate::{Policy, Step};
+use crate::{Policy, Step, tolerate};
 
 /// All but [`Filter::policy`] blocks.
 pub struct Filter {
@@ -22,14 +24,15 @@ pub struct Filter {
 }
 
 struct Kernel {
+    namespace: OwnedFd,
     socket: Socket,
     resolved: Resolved,
 }
 
 impl Filter {
-    /// Writes the rules into the calling thread's namespace. The table has no owner: if the keeper is
-    /// killed, the guest must stay confined for as long as it outlives it.
-    pub fn install(transit: Ipv4Addr, policy: Policy) -> io::Result<Self> {
+    /// Writes the rules into `namespace`, which the calling thread is in. The table has no owner: if the
+    /// keeper is killed, the guest must stay confined for as long as it outlives it.
+    pub fn install(namespace: OwnedFd, transit: Ipv4Addr, policy: Policy) -> io::Result<Self> {
         let socket = Socket::netfilter()?;
         let mut batch = Batch::new(TABLE);
         if list::tables(&socket)?.iter().any(|table| table == TABLE) {
@@ -38,7 +41,7 @@ impl Filter {
         batch.add_table();
         rules::write(&mut batch, transit, &policy);
         batch.commit(&socket)?;
-        let kernel = Kernel { socket, resolved: Resolved::default() };
+        let kernel = Kernel { namespace, socket, resolved: Resolved::default() };
         Ok(Self { policy: Mutex::new(policy.into()), kernel: Mutex::new(Some(kernel)) })
     }
 
@@ -53,6 +56,7 @@ impl Filter {
         batch.replace_rules(PERMIT, rules::permit(&policy));
         kernel.commit(batch, |resolved| resolved.apply(&policy)).step("change the sandbox's rules")?;
         *self.policy.lock() = policy.into();
+        tolerate(nudge_connections(kernel.namespace.as_fd(), &kernel.socket).step("reset cut connections"));
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! What is set up inside a sandbox's network namespace.
 
 mod filter;
+mod nudge;
 mod resolved;
 mod rules;
 
@@ -27,7 +28,8 @@ pub fn furnish(
     policy: Policy,
 ) -> io::Result<(Filter, dns::Sockets)> {
     inside(namespace, || {
-        let filter = Filter::install(transit, policy).step("write the sandbox's rules")?;
+        let filter = Filter::install(namespace.try_clone_to_owned()?, transit, policy)
+            .step("write the sandbox's rules")?;
         let sockets = dns::Sockets::bind().step("listen for the sandbox's DNS queries")?;
         route().step("route the sandbox's namespace")?;
         Ok((filter, sockets))

@@ -1,0 +1,10 @@
+//! The gateway against the real kernel, in namespaces that each test makes. A namespace behind a veth
+//! pair takes the guest's place.
+
+#[path = "../lab/mod.rs"]
+mod lab;
+
+mod egress;
+mod host;
+mod names;
+mod support;
