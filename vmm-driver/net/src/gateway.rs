@@ -47,6 +47,7 @@ impl Gateway {
         let (mut uplink, sockets) = blocking(move || {
             let link = open(&state)?.add_link(netns.as_fd())?;
             let (filter, sockets) = sandbox::furnish(netns.as_fd(), link.address(), policy)?;
+            link.wait_until_ready()?;
             Ok((Uplink { link: Some(link), filter: filter.into(), dns: JoinSet::new() }, sockets))
         })
         .await?;

@@ -22,7 +22,9 @@ const SETTINGS: &str = "/proc/sys/net/ipv4/conf";
 /// Covers the links that the host has now. The caller's own table must exist already.
 pub fn enable(socket: &Socket) -> io::Result<()> {
     if is_on("all")? {
-        return Ok(());
+        // Somebody has turned it on since the guard was made, and the guard would be in their way.
+        let guarded = list::tables(socket)?.iter().any(|table| table == GUARD);
+        return if guarded { delete_guard(socket) } else { Ok(()) };
     }
     let mut links = Vec::new();
     for entry in fs::read_dir(SETTINGS).step("list the host's links")? {
@@ -48,11 +50,15 @@ pub fn restore(socket: &Socket) -> io::Result<()> {
     if !is_on("all")? {
         links.iter().try_for_each(|link| set(link, "0"))?;
     }
-    let mut batch = Batch::new(GUARD);
-    batch.delete_table();
-    unless(Errno::ENOENT, batch.commit(socket))?;
+    delete_guard(socket)?;
     // A keeper that started meanwhile may have found nothing to do.
     if in_use()? { guard_and_enable(socket, &links) } else { Ok(()) }
+}
+
+fn delete_guard(socket: &Socket) -> io::Result<()> {
+    let mut batch = Batch::new(GUARD);
+    batch.delete_table();
+    unless(Errno::ENOENT, batch.commit(socket))
 }
 
 fn guard_and_enable(socket: &Socket, links: &[String]) -> io::Result<()> {

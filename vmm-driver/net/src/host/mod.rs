@@ -1,13 +1,13 @@
 //! What one keeper keeps in the host's own network namespace.
 
 mod forwarding;
+mod link;
 mod obstacles;
 mod rules;
 mod transit;
 
 use std::collections::HashSet;
 use std::io;
-use std::net::Ipv4Addr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -17,7 +17,9 @@ use parking_lot::{Mutex, RwLock};
 use crate::netlink::Socket;
 use crate::netlink::route::End;
 use crate::nft::{Batch, list};
+use crate::policy::ranges::Cidr;
 use crate::{Step, tolerate};
+pub use link::Link;
 pub use obstacles::firewall_obstacles;
 pub use rules::LISTED;
 use transit::Block;
@@ -67,7 +69,10 @@ impl Host {
             match batch.commit(&socket) {
                 Ok(()) => {
                     let owner = RwLock::new(Some(Mutex::new(socket)));
-                    return Ok(Self { block, owner, numbers: Mutex::default(), tracker });
+                    let host = Self { block, owner, numbers: Mutex::default(), tracker };
+                    // A keeper that was killed may have left some.
+                    tolerate(host.forget_flows(block.cidr()));
+                    return Ok(host);
                 }
                 // Another keeper has the block.
                 Err(_) if list::tables(&socket).is_ok_and(|tables| tables.contains(&table)) => {}
@@ -104,9 +109,9 @@ impl Host {
     }
 
     /// An idle connection's entry would otherwise stay for days.
-    fn forget_flows(&self, number: u16) -> io::Result<()> {
+    fn forget_flows(&self, sources: Cidr) -> io::Result<()> {
         let tracker = self.tracker.lock();
-        let flows = tracker.flows_from(self.block.address(number));
+        let flows = tracker.flows_from(sources);
         flows
             .and_then(|flows| flows.iter().try_for_each(|flow| tracker.forget(flow)))
             .step("forget a sandbox's flows")
@@ -119,8 +124,7 @@ impl Host {
             return Ok(());
         }
         Socket::route()?.delete_group(self.block.group()).step("delete the sandboxes' links")?;
-        let numbers = std::mem::take(&mut self.numbers.lock().taken);
-        tolerate(numbers.into_iter().try_for_each(|number| self.forget_flows(number)));
+        tolerate(self.forget_flows(self.block.cidr()));
         let Some(socket) = owner.take().map(Mutex::into_inner) else { return Ok(()) };
         // Closing the socket is not enough while a child that has yet to exec shares it.
         let table = self.block.table();
@@ -139,32 +143,4 @@ impl Drop for Host {
 
 pub fn closed() -> io::Error {
     io::Error::other("the network is shut down")
-}
-
-/// A veth pair and its transit address. Dropping it blocks for an RCU grace period or two.
-pub struct Link {
-    host: Arc<Host>,
-    number: u16,
-}
-
-impl Link {
-    pub fn address(&self) -> Ipv4Addr {
-        self.host.block.address(self.number)
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        // Once the host is closed, the name may be another keeper's.
-        let owner = self.host.owner.read();
-        if owner.is_some() {
-            let name = self.host.block.link(self.number);
-            let deleted = Socket::route().and_then(|socket| socket.delete_link(&name));
-            if deleted.is_ok() {
-                tolerate(self.host.forget_flows(self.number));
-                self.host.numbers.lock().taken.remove(&self.number);
-            }
-            tolerate(deleted.step(format_args!("delete {name}")));
-        }
-    }
 }

@@ -1,11 +1,12 @@
 //! The connection tracker's entries. The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::SocketAddrV4;
 
 use nix::errno::Errno;
 
 use super::{Attributes, Socket, find, find_array, unless};
+use crate::policy::ranges::Cidr;
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
@@ -43,14 +44,21 @@ impl Flow {
 }
 
 impl Socket {
-    /// The flows that this address began.
-    pub fn flows_from(&self, source: Ipv4Addr) -> io::Result<Vec<Flow>> {
-        let tuple = Attributes::new().nest(IP, Attributes::new().bytes(IP_SOURCE, &source.octets()));
-        let filter = Attributes::new().native(FILTER_ORIGINAL, BY_SOURCE);
-        self.dump(GET, &Attributes::after(&HEADER).nest(ORIGINAL, tuple).nest(FILTER, filter), |body| {
+    /// The flows that these addresses began. The kernel walks its whole table, which takes milliseconds.
+    pub fn flows_from(&self, sources: Cidr) -> io::Result<Vec<Flow>> {
+        let mut request = Attributes::after(&HEADER);
+        // It can pick out one address, but not a block.
+        if sources.prefix == 32 {
+            let tuple =
+                Attributes::new().nest(IP, Attributes::new().bytes(IP_SOURCE, &sources.address.octets()));
+            request = request
+                .nest(ORIGINAL, tuple)
+                .nest(FILTER, Attributes::new().native(FILTER_ORIGINAL, BY_SOURCE));
+        }
+        self.dump(GET, &request, |body| {
             let entry = body.get(HEADER.len()..)?;
-            (find_array(entry, &[ORIGINAL, IP, IP_SOURCE]) == Some(source.octets()))
-                .then(|| Flow(entry.into()))
+            let source = find_array::<4>(entry, &[ORIGINAL, IP, IP_SOURCE])?;
+            sources.contains(source.into()).then(|| Flow(entry.into()))
         })
     }
 

@@ -52,6 +52,18 @@ impl Socket {
         }
     }
 
+    /// The body of one object.
+    pub fn get(&self, kind: u16, request: &Attributes) -> io::Result<Vec<u8>> {
+        send(self.0.as_raw_fd(), &request.request(kind, 0), MsgFlags::empty())?;
+        let mut buffer = vec![0; DATAGRAM];
+        let length = recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT)?;
+        let (kind, body) = message::messages(&buffer[..length]).next().ok_or(io::ErrorKind::InvalidData)?;
+        if kind == ERROR {
+            status(body)?;
+        }
+        Ok(body.into())
+    }
+
     /// Lists objects, and keeps what `read` makes of the body of each.
     pub fn dump<T>(
         &self,

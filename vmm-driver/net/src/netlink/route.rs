@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use libc::{IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_GROUP, IFLA_IFNAME, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use nix::errno::Errno;
 
-use super::{Attributes, Socket, find_array, unless};
+use super::{Attributes, Socket, find, find_array, unless};
 use crate::policy::ranges::Cidr;
 
 const INET: u8 = 2;
@@ -19,13 +19,20 @@ const DEVCONF_FORWARDING: u16 = 1;
 const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
 const ADDR_GEN_MODE_NONE: u8 = 1;
 const ONLINK: u32 = 4;
-/// The size of `struct rtmsg`.
+const OPERATIONAL: u8 = 6;
+/// The sizes of `struct ifinfomsg` and `struct rtmsg`.
+const LINK_HEADER: usize = 16;
 const ROUTE_HEADER: usize = 12;
 
 /// One end of a veth pair.
 pub struct End<'a> {
     pub name: &'a str,
     pub mac: [u8; 6],
+}
+
+pub struct LinkState {
+    pub can_send: bool,
+    pub has_received: bool,
 }
 
 /// `struct ifinfomsg`, which turns `flags` on.
@@ -70,6 +77,17 @@ impl Socket {
     fn configure(&self, name: &str, family: u8, settings: Attributes) -> io::Result<()> {
         let settings = Attributes::new().nest(family.into(), settings);
         self.change(&link(name).nest(IFLA_AF_SPEC, settings).request(libc::RTM_SETLINK, 0))
+    }
+
+    pub fn link_state(&self, name: &str) -> io::Result<LinkState> {
+        let body = self.get(libc::RTM_GETLINK, &link(name))?;
+        let list = body.get(LINK_HEADER..).unwrap_or_default();
+        // The first of the statistics is the count of packets received.
+        let received = find(list, &[libc::IFLA_STATS64]).and_then(<[u8]>::first_chunk);
+        Ok(LinkState {
+            can_send: find_array(list, &[libc::IFLA_OPERSTATE]) == Some([OPERATIONAL]),
+            has_received: received != Some(&[0; 8]),
+        })
     }
 
     /// Its peer, routes and neighbours go with it.

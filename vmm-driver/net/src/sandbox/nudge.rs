@@ -15,6 +15,7 @@ use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, sendto, sock
 
 use crate::netlink::Socket;
 use crate::netlink::flows::Flow;
+use crate::policy::ranges::Cidr;
 
 const TCP: u8 = 6;
 const ACK: u8 = 0x10;
@@ -23,7 +24,7 @@ const ETHERTYPE_IPV4: [u8; 2] = [8, 0];
 /// `tracker` is a netfilter socket in that namespace.
 pub fn nudge_connections(namespace: BorrowedFd, tracker: &Socket) -> io::Result<()> {
     let connections: Vec<_> =
-        tracker.flows_from(GUEST_ADDRESS)?.iter().filter_map(Flow::connection).collect();
+        tracker.flows_from(Cidr::host(GUEST_ADDRESS))?.iter().filter_map(Flow::connection).collect();
     if connections.is_empty() {
         return Ok(());
     }

@@ -75,6 +75,18 @@ fn a_host_that_routes_goes_on_routing() {
 }
 
 #[test]
+fn forwarding_that_somebody_turns_on_later_is_left_to_them() {
+    in_lab(|lab, keeper| {
+        let _first = keeper.sandbox("public");
+        lab.host.sh("echo 1 >/proc/sys/net/ipv4/ip_forward");
+        let _second = keeper.sandbox("public");
+        assert_eq!(lab.host.sh("nft list tables"), "table ip forkd-f800\n");
+        keeper.close();
+        assert_eq!(lab.host.sh("cat /proc/sys/net/ipv4/conf/wan/forwarding"), "1\n");
+    });
+}
+
+#[test]
 fn keepers_share_a_host_and_avoid_its_networks() {
     in_lab(|lab, first| {
         lab.host.sh("ip route add 248.0.9.0/24 dev lan");

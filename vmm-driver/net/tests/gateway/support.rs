@@ -47,6 +47,7 @@ impl Keeper {
             ip route add default via {GATEWAY_ADDRESS}",
             mac(GUEST_MAC)
         ));
+        jail.wait_for(TAP);
         Sandbox { uplink: self.connect(&jail, policy).unwrap(), jail, guest }
     }
 

@@ -58,6 +58,13 @@ impl Namespace {
         self.sh(&format!("ip link add {near} type veth peer name {far} netns {other}"));
     }
 
+    /// A link drops what it sends until the kernel has noticed its carrier.
+    pub fn wait_for(&self, link: &str) {
+        self.sh(&format!(
+            "timeout 60 sh -c 'until ip link show {link} | grep -q \"state UP\"; do sleep 0.01; done'"
+        ));
+    }
+
     pub fn descriptor(&self) -> OwnedFd {
         self.0.try_clone().unwrap().into()
     }
@@ -95,7 +102,7 @@ pub fn is_root() -> bool {
     let root = nix::unistd::geteuid().is_root();
     if !root {
         let test = thread::current().name().unwrap_or("a network test").to_owned();
-        writeln!(io::stderr(), "SKIPPED: {test} did NOT run, because it needs root").unwrap();
+        let _ = writeln!(io::stderr(), "SKIPPED: {test} did NOT run, because it needs root");
     }
     root
 }
@@ -116,6 +123,8 @@ impl Lab {
             ip link set wan up
             ip link set lan up
             ip route add default via 11.0.0.2");
+        internet.wait_for("eth0");
+        private.wait_for("eth0");
         [&host, &internet, &private].into_iter().for_each(Namespace::serve_echo);
         let names = host.enter(|| NameServer::start("127.0.0.53:53"));
         Self { host, internet, private, names, mounts: on_a_thread(own_name_files) }
