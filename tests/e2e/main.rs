@@ -6,4 +6,5 @@ mod harness;
 
 mod branching;
 mod forking;
+mod users;
 mod working;

@@ -8,7 +8,7 @@ use std::fmt::Display;
 
 use parking_lot::Mutex;
 
-use super::{Node, Tree};
+use super::{Node, Part, Tree};
 use crate::access::{Credentials, Right};
 use crate::error::{Errno, ErrorLog, Result, one_line};
 use crate::runtime::{Id, Object};
@@ -30,13 +30,18 @@ struct UserLog {
 }
 
 impl UserLogs {
-    fn record(&mut self, uid: u32, object: Option<Id>, line: String) {
+    fn record(&mut self, uid: u32, node: Node, line: String) {
         self.recorded += 1;
         let log = self.by_uid.entry(uid).or_default();
+        // Whoever is refused looks in `error` next. That refusal must not bury the one to be explained.
+        let explained = log.lines.back().is_some_and(|(object, _)| *object == node.object());
+        if explained && matches!(node, Node::Object(_, Part::Error)) {
+            return;
+        }
         if log.lines.len() == ErrorLog::KEPT {
             log.lines.pop_front();
         }
-        log.lines.push_back((object, line + "\n"));
+        log.lines.push_back((node.object(), line + "\n"));
         log.latest = self.recorded;
         if self.by_uid.len() > USERS_KEPT {
             let oldest = self.by_uid.values().map(|log| log.latest).min();
@@ -80,7 +85,7 @@ impl Tree {
             } else {
                 let line = one_line(&format!("{operation}: {error}"));
                 tracing::debug!("{}: {line}", who.caller);
-                self.user_logs.lock().record(who.caller.uid, node.object(), line);
+                self.user_logs.lock().record(who.caller.uid, node, line);
             }
         })
     }
