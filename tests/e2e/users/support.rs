@@ -24,8 +24,8 @@ pub fn is_root() -> bool {
     let is_root = nix::unistd::geteuid().is_root();
     if !is_root {
         let test = std::thread::current().name().unwrap_or("a test").to_owned();
-        writeln!(std::io::stderr(), "\nSKIPPED: {test} did NOT run; acting as other users needs root")
-            .unwrap();
+        let notice = format!("\nSKIPPED: {test} did NOT run; acting as other users needs root\n");
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
     }
     is_root
 }
