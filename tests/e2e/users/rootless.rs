@@ -96,8 +96,12 @@ fn an_ordinary_user_mounts_bakes_forks_branches_and_exposes_a_port() {
     TcpStream::connect(address.trim()).unwrap().read_to_string(&mut answer).unwrap();
     assert_eq!(answer, "kept\n");
 
-    let report = user.run("forkd doctor").1;
-    assert_contains(&report, "mounted at");
+    let report: Value = serde_json::from_str(&user.ok("forkd doctor --json")).unwrap();
+    for name in ["network", "many-users"] {
+        let check = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
+        assert_eq!(check["status"], "warn", "{check}");
+        assert_contains(check["fix"].as_str().unwrap(), "needs root");
+    }
     user.ok("cd; forkd umount");
     assert_eq!(user.ok("ls -A tree"), "");
 }
