@@ -34,7 +34,7 @@ enum Command {
     Quickstart,
     /// Mount the tree and start its daemon
     Mount(mount::MountArgs),
-    /// Stop all sandboxes and unmount the tree
+    /// Unmount the tree, and stop or keep its sandboxes
     Umount(mount::UmountArgs),
     /// Boot a guest, prepare it and keep it as a snapshot
     Bake(Box<bake::Args>),

@@ -85,6 +85,12 @@ fn patience(text: &str) -> Result<Duration> {
 pub struct UmountArgs {
     /// The tree [default: $FORKD_ROOT, or /forkd]
     dir: Option<PathBuf>,
+    /// Leave the sandboxes running, for the next mount to adopt
+    #[arg(long)]
+    keep: bool,
+    /// The store, if the daemon has gone and left sandboxes [default: as for mount]
+    #[arg(long, value_name = "DIR", env = "FORKD_STORE")]
+    store: Option<PathBuf>,
 }
 
 pub fn default_store() -> Result<PathBuf> {
@@ -230,10 +236,21 @@ pub fn keeper(store: &Path, run_dir: &Path) -> Result<()> {
 
 pub fn umount(args: &UmountArgs) -> Result<()> {
     let dir = args.dir.clone().unwrap_or_else(default_root);
-    if mounts::is_stale(&dir) {
-        return Ok(mounts::detach(&dir)?);
+    let stale = mounts::is_stale(&dir);
+    if stale {
+        mounts::detach(&dir)?;
     }
-    let tree = Tree::at(&dir)?;
+    let tree = match Tree::at(&dir) {
+        Ok(tree) => tree,
+        Err(absent) => {
+            let store = args.store.clone().map_or_else(default_store, Ok)?;
+            let stopped = match (dir.canonicalize(), store.canonicalize()) {
+                (Ok(dir), Ok(store)) if !args.keep => daemon::stop_kept(&store, &dir)?,
+                _ => false,
+            };
+            return if stale || stopped { Ok(()) } else { Err(absent) };
+        }
+    };
     tree.require_operator("unmount it")?;
     let status = tree.status;
     let daemon = PidFd::open(status.pid)
@@ -246,6 +263,6 @@ pub fn umount(args: &UmountArgs) -> Result<()> {
         "process {} is not the daemon of {dir:?}; unmount it from where it was mounted",
         status.pid
     );
-    daemon.signal(libc::SIGTERM);
+    daemon.signal(if args.keep { daemon::KEEP_SIGNAL } else { libc::SIGTERM });
     Ok(tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(daemon.ended())?)
 }

@@ -23,6 +23,7 @@ const USAGE: &[&str] = &[
     "expire DURATION",
     "expose PORT [ADDR]",
     "fork N [PREFIX]",
+    "hibernate",
     "io RATE",
     "kill [SIGNAL]",
     "memory SIZE",
@@ -50,6 +51,7 @@ pub(crate) enum Command {
     Wait,
     Pause,
     Resume,
+    Hibernate,
     Kill(i32),
     Expose { port: u16, address: SocketAddr },
     Unexpose(u16),
@@ -124,6 +126,7 @@ fn command(verb: &str, rest: &[u8]) -> Result<Command> {
         ("wait", []) => Command::Wait,
         ("pause", []) => Command::Pause,
         ("resume", []) => Command::Resume,
+        ("hibernate", []) => Command::Hibernate,
         ("kill", []) => Command::Kill(libc::SIGKILL),
         ("kill", [which]) => Command::Kill(signal(which)?),
         ("expose", [guest]) => {

@@ -1,8 +1,9 @@
-//! The daemon's life: claim the store, start the keeper, serve the tree, and leave nothing behind.
+//! The daemon's life: claim the store, find or start the keeper, serve the tree, and end.
 
 use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use forkd_store::Store;
 use forkd_vmm::Engine;
@@ -11,13 +12,12 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::error::{Error, Result, error};
 use crate::fuse::TreeFs;
-use crate::keeper::Attendance;
+use crate::keeper::{Attendance, dismiss_unattended};
 use crate::mounts;
-use crate::runtime::{Limits, Runtime};
+use crate::runtime::{Limits, Runtime, forget_sandboxes};
 
-/// The daemon's own entries in the store's directory.
+/// The daemon's lock in the store's directory.
 const LOCK: &str = "daemon.lock";
-const SPOOL: &str = "spool";
 /// How the names of other commands' short-lived files there begin.
 pub const SCRATCH_PREFIX: &str = "scratch-";
 
@@ -32,68 +32,94 @@ pub struct Config {
     pub keeper: PathBuf,
 }
 
+/// The signal that ends the daemon and leaves the sandboxes for the next. SIGHUP does too.
+pub const KEEP_SIGNAL: i32 = libc::SIGUSR1;
+
+/// What becomes of the sandboxes when the daemon ends.
+#[derive(PartialEq, Eq)]
+enum Leave {
+    Stopped,
+    Running,
+}
+
 /// Serves the tree until it is unmounted or the process is told to end. Calls `ready` once the tree
-/// is usable.
+/// is usable. The process must exit when this returns.
 pub fn run(config: Config, ready: impl FnOnce()) -> Result<()> {
-    let _claim = claim(config.store.dir())?;
+    let claim = claim(config.store.dir())?;
+    // Only `umount` reads it, to find the store of a tree that has no daemon.
+    let _ = claim.set_len(0).and_then(|()| claim.write_all_at(config.mountpoint.as_os_str().as_bytes(), 0));
     remove_scratch(config.store.dir());
-    let spool = config.store.dir().join(SPOOL);
-    let _ = fs::remove_dir_all(&spool);
-    fs::create_dir(&spool).map_err(|cause| Error::io("make the spool", cause))?;
     let executor = tokio::runtime::Runtime::new().map_err(|cause| Error::io("start threads", cause))?;
-    let served = executor.block_on(async {
-        let Config { mountpoint, store, engine, limits, group, keeper } = config;
-        let mut keeper = Attendance::begin(store.dir(), &keeper, &engine).await?;
-        let served = async {
-            if let (Some(why), Some(_)) = (&keeper.greeting.abilities.jail_obstacle, group) {
-                return Err(error!(
-                    EOPNOTSUPP,
-                    "a tree is opened to other users only with the full jail: {why}"
-                ));
-            }
-            let runtime = Runtime::start(store, engine, limits, group, &keeper, spool.clone())?;
-            serve(&mountpoint, runtime, &mut keeper, ready).await
-        };
-        let served = served.await;
-        keeper.dismiss().await;
-        served
-    });
-    executor.shutdown_background();
-    let _ = fs::remove_dir_all(&spool);
+    let served = executor.block_on(serve(config, ready));
+    // Dropping a sandbox would kill its VMM, and remove its output.
+    std::mem::forget((executor, claim));
     served
 }
 
-async fn serve(
-    mountpoint: &Path,
-    runtime: Arc<Runtime>,
-    keeper: &mut Attendance,
-    ready: impl FnOnce(),
-) -> Result<()> {
+async fn serve(config: Config, ready: impl FnOnce()) -> Result<()> {
+    let Config { mountpoint, store, engine, limits, group, keeper: program } = config;
     let listen = |kind| signal(kind).map_err(|cause| Error::io("listen for signals", cause));
-    let [mut terminate, mut interrupt, mut hangup] =
-        [listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?];
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let (mut keep, mut hangup) = (listen(SignalKind::from_raw(KEEP_SIGNAL))?, listen(SignalKind::hangup())?);
+    // After any failure from here on, the keeper stays if it has sandboxes, and otherwise ends by itself.
+    let mut keeper = Attendance::begin(store.dir(), &program, &engine).await?;
+    if let (Some(why), Some(_)) = (&keeper.greeting.abilities.jail_obstacle, group) {
+        return Err(error!(EOPNOTSUPP, "a tree is opened to other users only with the full jail: {why}"));
+    }
+    let runtime = Runtime::start(store, engine.clone(), limits, group, &keeper).await?;
+    std::mem::forget(runtime.clone());
     // One thread reads requests, so a `close` is always seen before whatever its caller does next.
-    let session =
-        mounts::mount(TreeFs::new(runtime.clone()), mountpoint, "forkd", 1, runtime.group.is_some())?;
-    let (ended, unmounted) = tokio::sync::oneshot::channel();
+    let session = mounts::mount(TreeFs::new(runtime.clone()), &mountpoint, "forkd", 1, group.is_some())?;
+    let (ended, mut unmounted) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || ended.send(session.run()));
     tracing::info!(?mountpoint, "serving");
     ready();
+
     let mut outcome = Ok(());
-    let still_mounted = tokio::select! {
-        // Its guests have gone with it, and no other can start.
-        _ = keeper.ended() => {
-            outcome = Err(error!(EIO, "the keeper has died, and with it every sandbox; mount again"));
-            tracing::error!("the keeper has died");
-            true
+    let (leave, still_mounted) = loop {
+        tokio::select! {
+            () = keeper.ended() => match keeper.renew(&program, &engine).await {
+                Ok(()) => runtime.keeper_renewed(keeper.greeting.pid),
+                Err(error) => {
+                    outcome = Err(error!(EIO, "the keeper has died, and no other starts: {error}"));
+                    break (Leave::Running, true);
+                }
+            },
+            // Only an unmount ends the session cleanly. An aborted connection must not cost the sandboxes.
+            ended = &mut unmounted => match matches!(ended, Ok(Ok(()))) && !mounts::is_stale(&mountpoint) {
+                true => break (Leave::Stopped, false),
+                false => {
+                    outcome = Err(error!(EIO, "the connection to the kernel broke; mount again"));
+                    break (Leave::Running, true);
+                }
+            },
+            _ = terminate.recv() => break (Leave::Stopped, true),
+            _ = interrupt.recv() => break (Leave::Stopped, true),
+            _ = keep.recv() => break (Leave::Running, true),
+            _ = hangup.recv() => break (Leave::Running, true),
         }
-        _ = unmounted => false,
-        _ = terminate.recv() => true,
-        _ = interrupt.recv() => true,
-        _ = hangup.recv() => true,
     };
-    runtime.shut_down().await;
-    if still_mounted { mounts::detach(mountpoint).and(outcome) } else { outcome }
+    if leave == Leave::Stopped {
+        runtime.shut_down().await;
+        keeper.dismiss().await;
+    }
+    let detached = if still_mounted { mounts::detach(&mountpoint) } else { Ok(()) };
+    runtime.finish_branches().await;
+    tracing::info!(?mountpoint, kept = leave == Leave::Running, "unmounted");
+    outcome.and(detached)
+}
+
+/// Stops the sandboxes that the last daemon of `store` left, if it served `mountpoint`. Says whether it did.
+pub fn stop_kept(store: &Path, mountpoint: &Path) -> Result<bool> {
+    if !fs::read(store.join(LOCK)).is_ok_and(|served| served == mountpoint.as_os_str().as_bytes()) {
+        return Ok(false);
+    }
+    let claim = claim(store)?;
+    forget_sandboxes(store)?;
+    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let had_keeper = executor.map_err(|cause| Error::io("start", cause))?.block_on(dismiss_unattended(store));
+    drop(claim);
+    Ok(had_keeper)
 }
 
 /// Lets this process open as many files as it may, and says how many that is.
@@ -109,7 +135,7 @@ pub fn check_unclaimed(store: &Path) -> Result<()> {
 
 fn claim(store: &Path) -> Result<File> {
     let path = store.join(LOCK);
-    let lock = File::options().append(true).create(true).open(&path);
+    let lock = File::options().write(true).create(true).truncate(false).open(&path);
     let lock = lock.map_err(|cause| Error::io(format_args!("open {path:?}"), cause))?;
     lock.try_lock()
         .map_err(|_| error!(EBUSY, "another forkd serves the store {store:?}; unmount it, or use --store"))?;

@@ -26,6 +26,16 @@ pub(crate) enum Setting {
 }
 
 impl Setting {
+    fn render(&self) -> String {
+        match self {
+            Self::Timeout(timeout) => format!("timeout {}\n", format_duration(*timeout)),
+            Self::Cd(dir) => line("cd", dir),
+            Self::User(user) => line("user", user.as_bytes()),
+            Self::Env(name, Some(value)) => line("env", &[name, &b"="[..], value].concat()),
+            Self::Env(name, None) => line("unenv", name),
+        }
+    }
+
     pub(crate) fn env(assignment: &[u8]) -> Result<Self> {
         match assignment.iter().position(|byte| *byte == b'=') {
             Some(_) if assignment.contains(&0) => Err(error!(EINVAL, "a variable cannot hold a NUL byte")),
@@ -84,6 +94,18 @@ impl Settings {
         Ok(settings)
     }
 
+    /// The settings in `text`, which [`Self::lines_of`] wrote.
+    pub(crate) fn parse_lines(text: &str) -> Vec<Setting> {
+        let setting = |line: command::Line| {
+            if let Ok(Command::Set(setting)) = line.command { Some(setting) } else { None }
+        };
+        command::lines(text.as_bytes()).filter_map(setting).collect()
+    }
+
+    pub(crate) fn lines_of(settings: &[Setting]) -> String {
+        settings.iter().map(Setting::render).collect()
+    }
+
     pub(crate) fn apply(&mut self, setting: Setting) -> Result<()> {
         match setting {
             Setting::Timeout(timeout) => self.timeout = timeout,
@@ -118,14 +140,11 @@ impl Settings {
     }
 
     pub(crate) fn render_for_job(&self) -> String {
-        let mut text = format!("timeout {}\n", format_duration(self.timeout));
-        text.extend(self.cwd.iter().map(|dir| line("cd", dir)));
-        text.extend(self.user.iter().map(|user| line("user", user.as_bytes())));
-        text.extend(self.env.iter().map(|(name, value)| match value {
-            Some(value) => line("env", &[name, &b"="[..], value].concat()),
-            None => line("unenv", name),
-        }));
-        text
+        let mut settings = vec![Setting::Timeout(self.timeout)];
+        settings.extend(self.cwd.clone().map(Setting::Cd));
+        settings.extend(self.user.clone().map(Setting::User));
+        settings.extend(self.env.iter().map(|(name, value)| Setting::Env(name.clone(), value.clone())));
+        Self::lines_of(&settings)
     }
 
     /// A job with these settings, no input and no terminal.

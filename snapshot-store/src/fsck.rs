@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::layer::Layer;
 use crate::manifest::Manifest;
-use crate::{Digest, Error, Name, Object, Result, Store, files};
+use crate::{Digest, Error, Object, Result, Store, files};
 
 /// What [`Store::fsck`] examined, and what it found.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -21,7 +21,7 @@ pub struct FsckReport {
 
 struct Checker<'a> {
     store: &'a Store,
-    tags: Vec<(Name, Digest)>,
+    tags: Vec<(String, Digest)>,
     manifests: HashMap<Digest, Manifest>,
     /// The first fault found in each object.
     faults: BTreeMap<Object, Error>,
@@ -58,7 +58,15 @@ impl Checker<'_> {
             if let Some(Some(tag)) = self.note(Object::Tag(name.clone()), self.store.tag(&name)) {
                 let object = Object::Layer(tag.layer);
                 self.note(object.clone(), files::stamp(&self.store.layer_path(&tag.layer), &object));
-                self.tags.push((name, tag.layer));
+                self.tags.push((name.to_string(), tag.layer));
+            }
+        }
+        for holder in self.store.holders()? {
+            let place = Object::Path(self.store.holds_dir().join(holder.as_str()));
+            if let Some(layer) = self.note(place, self.store.held_by(&holder)) {
+                let object = Object::Layer(layer);
+                self.note(object.clone(), files::stamp(&self.store.layer_path(&layer), &object));
+                self.tags.push((format!("(hibernated sandbox {holder})"), layer));
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Reclaiming what no tag and no running process needs.
+//! Reclaiming what no tag, no hold and no running process needs.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -49,7 +49,7 @@ struct Collector<'a> {
 }
 
 impl Store {
-    /// Removes the layers and blobs that no tag needs, and that no process has open.
+    /// Removes the layers and blobs that no tag or hold needs, and that no process has open.
     pub fn gc(&self) -> Result<GcReport> {
         let mut collector = Collector { store: self, needs: HashMap::new(), report: GcReport::default() };
         collector.sweep_staged()?;
@@ -120,13 +120,19 @@ impl Collector<'_> {
         Ok(false)
     }
 
-    /// Marks from every tag, and from each of `layers` that is pinned or is not a candidate.
+    /// Marks from every tag and hold, and from each of `layers` that is pinned or is not a candidate.
     fn mark_roots(&mut self, layers: &[Digest], candidates: &HashSet<Digest>) -> Result<Marks> {
         let mut marks = Marks::default();
         for name in self.store.tags()? {
             match self.store.tag(&name) {
                 Ok(Some(tag)) => self.mark(tag.layer, &format!("tag {name}"), &mut marks),
                 Ok(None) => {}
+                Err(error) => marks.unreadable.push(error.to_string()),
+            }
+        }
+        for holder in self.store.holders()? {
+            match self.store.held_by(&holder) {
+                Ok(layer) => self.mark(layer, &format!("hold {holder}"), &mut marks),
                 Err(error) => marks.unreadable.push(error.to_string()),
             }
         }

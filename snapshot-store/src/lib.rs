@@ -13,6 +13,7 @@ mod extent;
 mod files;
 mod fsck;
 mod gc;
+mod hold;
 mod index;
 mod layer;
 mod locks;

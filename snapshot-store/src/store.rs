@@ -58,7 +58,9 @@ impl Store {
             blob_verdicts: Verdicts::default(),
         }));
         let mut created = false;
-        for subdir in [store.layers_dir(), store.blobs_dir(), store.tags_dir(), store.tmp_dir()] {
+        for subdir in
+            [store.layers_dir(), store.blobs_dir(), store.tags_dir(), store.holds_dir(), store.tmp_dir()]
+        {
             created |= create_private_dir(&subdir).map_err(&cannot_create)?;
         }
         if created {
@@ -102,6 +104,10 @@ impl Store {
         self.dir().join("tags")
     }
 
+    pub(crate) fn holds_dir(&self) -> PathBuf {
+        self.dir().join("holds")
+    }
+
     pub(crate) fn tmp_dir(&self) -> PathBuf {
         self.dir().join("tmp")
     }
@@ -126,7 +132,7 @@ impl Store {
         Lock::exclusive(&self.dir().join(PINS_FILE))
     }
 
-    /// Holds off every change to a tag.
+    /// Holds off every change to a tag or a hold.
     pub(crate) fn lock_tags(&self) -> Result<Lock> {
         Lock::exclusive(&self.tags_dir())
     }

@@ -91,11 +91,15 @@ impl Store {
 
     /// Changes a tag and returns the result. All other changes to tags wait for `change`, so it
     /// must be brief, and must not itself change a tag or call [`gc`](Self::gc) or [`fsck`](Self::fsck).
-    pub fn update_tag(&self, name: &Name, change: impl FnOnce(&mut Tag)) -> Result<Tag> {
+    pub fn update_tag<E: From<Error>>(
+        &self,
+        name: &Name,
+        change: impl FnOnce(&mut Tag) -> Result<(), E>,
+    ) -> Result<Tag, E> {
         let _tags = self.lock_tags()?;
         let old = self.tag(name)?.ok_or_else(|| Error::NoSuchTag(name.clone()))?;
         let mut tag = old.clone();
-        change(&mut tag);
+        change(&mut tag)?;
         if tag != old {
             self.publish_tag(name, &tag, self.stage_tag(name, &tag)?)?;
             self.sync_tags(name)?;

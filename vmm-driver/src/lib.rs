@@ -15,7 +15,7 @@ mod memory;
 pub mod process;
 mod vm;
 
-pub use agent::{Agent, Channel, ChannelEvent, Inherited, Outcome, Ready};
+pub use agent::{Agent, Channel, ChannelEvent, Inherited, Outcome, Ready, Recorder};
 pub use console::Console;
 pub use engine::{Accelerator, Engine, Vmm};
 pub use error::{Error, Result};

@@ -59,6 +59,18 @@ fn linked_run_dir(store: &Path) -> Option<PathBuf> {
         .then_some(dir)
 }
 
+/// Ends the keeper of a store that has no daemon, with its VMMs. Says whether there was one.
+pub(crate) async fn dismiss_unattended(store: &Path) -> bool {
+    let run_dir = linked_run_dir(store);
+    if let Some(run_dir) = &run_dir {
+        // It answers by ending.
+        let _ = Keeper::new(run_dir).ask(&Request::Dismiss, &[]).await;
+        clear_run_dir(run_dir, true);
+    }
+    let _ = fs::remove_file(store.join(RUN_LINK));
+    run_dir.is_some()
+}
+
 impl Attendance {
     /// Attends the keeper of `store`. If there is none, `program keeper STORE RUN_DIR` starts one.
     pub(crate) async fn begin(store: &Path, program: &Path, engine: &Engine) -> Result<Self> {

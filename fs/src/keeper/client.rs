@@ -48,7 +48,19 @@ impl Keeper {
 
     pub(crate) async fn view(&self, layer: Digest) -> Result<View, Failure> {
         let (connection, _, _) = self.ask(&Request::View(layer), &[]).await?;
-        Ok(View { path: self.run_dir.join(VIEWS).join(layer.to_string()), connection })
+        Ok(View { path: self.view_path(layer), connection })
+    }
+
+    pub(crate) fn view_path(&self, layer: Digest) -> PathBuf {
+        self.run_dir.join(VIEWS).join(layer.to_string())
+    }
+
+    /// Ends the VMM that was launched with `key`, if it runs, and waits until all that it held is free.
+    pub(crate) async fn kill(&self, key: &str) {
+        if let Ok(process) = self.adopt(key, Console::default()).await {
+            process.pidfd.kill();
+            let _ = process.ended.await;
+        }
     }
 
     /// Takes over the VMM that was launched with `key`. The failure says how it ended.

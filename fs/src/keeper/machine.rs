@@ -60,7 +60,7 @@ impl Machines {
                 Err(refused) => (refused.0, "is gone".to_owned()),
             },
             Some(Err(how)) => (connection, how),
-            None => (connection, "is gone".to_owned()),
+            None => (connection, "is gone: the host restarted, or it ended while no daemon ran".to_owned()),
         };
         self.keyed.lock().remove(key);
         let _ = connection.send(&Reply::Failed(Failure { errno: libc::ESRCH, message }), &[]).await;

@@ -11,7 +11,7 @@ mod protocol;
 mod server;
 mod views;
 
-pub(crate) use attendance::{Attendance, clear_run_dir};
+pub(crate) use attendance::{Attendance, clear_run_dir, dismiss_unattended};
 pub use client::Keeper;
 pub(crate) use client::View;
 pub use server::serve;

@@ -23,7 +23,7 @@ const MAX_DESCRIPTORS: usize = 16;
 pub(super) enum Request {
     /// From a daemon that will use this VMM. Answered by `Greeting`.
     Attend(Engine),
-    /// On an `Attend` connection: end now.
+    /// End now, with every VMM. On an `Attend` connection, or one of its own.
     Dismiss,
     /// Carries the launch's descriptors, and then this many keepsakes. Answered by `Launched`, then
     /// any `Printed`, and at last `Ended`.

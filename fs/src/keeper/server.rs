@@ -59,7 +59,8 @@ pub fn serve(store: &Path, run_dir: &Path) -> Result<()> {
     });
     // A daemon that is still there needs the directory for its next keeper.
     clear_run_dir(run_dir, *server.attendants.borrow() == 0);
-    runtime.shutdown_background();
+    // Its connections are to close only as the process ends.
+    std::mem::forget(runtime);
     served.map_err(|error| Error::io("serve the daemon", error))
 }
 
@@ -106,9 +107,12 @@ impl Server {
             }
             Ok((Request::Adopt { key }, _)) => return self.machines.hand_over(&key, connection).await,
             Ok((Request::View(layer), _)) => self.keep_view(&mut connection, layer).await,
-            Ok((Request::Restrain(_) | Request::Dismiss, _)) => {
-                Err(failure("do that here", io::ErrorKind::InvalidInput))
+            Ok((Request::Dismiss, _)) => {
+                self.dismissed.notify_one();
+                // The connection closes as the process ends.
+                std::future::pending().await
             }
+            Ok((Request::Restrain(_), _)) => Err(failure("do that here", io::ErrorKind::InvalidInput)),
             Err(error) => Err(failure("understand the request; the keeper may be of an older forkd", error)),
         };
         if let Err(failure) = outcome {

@@ -47,12 +47,13 @@ impl Runtime {
         if let Bound::Ttl(ttl) = bound {
             sandbox.settings.lock().bounds.ttl = ttl;
             self.start_ttl(sandbox, ttl);
+            sandbox.save();
             return Ok(());
         }
         let (runtime, sandbox) = (self.clone(), sandbox.clone());
         let set = async move {
-            // A sandbox that has failed takes the bound for its next restore.
-            let _ = sandbox.guest().await;
+            // A sandbox that has failed, or sleeps, takes the bound for its next guest.
+            let _ = sandbox.present_guest().await;
             let _changing = sandbox.changing.lock().await;
             let mut bounds = sandbox.settings.lock().bounds.clone();
             let before = bounds.host.memory_bytes;
@@ -60,14 +61,14 @@ impl Runtime {
             // The claim rises before the limit does, and falls after it.
             let either = before.zip(bounds.host.memory_bytes).map(|(old, new)| old.max(new));
             runtime.change_claim(&sandbox, |claim| claim.limit = either)?;
-            let enforced = match (sandbox.guest().await, &bound) {
+            let enforced = match (sandbox.present_guest().await, &bound) {
                 (Ok(guest), Bound::Pids(_) | Bound::Io(_)) => guest.limit(&bounds).await,
                 (Ok(guest), _) => guest.vm.restrain(bounds.host.clone()).await.map_err(Into::into),
                 (Err(_), _) => Ok(()),
             };
             let limit = if enforced.is_ok() { bounds.host.memory_bytes } else { before };
             runtime.change_claim(&sandbox, |claim| claim.limit = limit)?;
-            enforced.map(|()| sandbox.settings.lock().bounds.apply(bound))
+            enforced.map(|()| sandbox.settings.lock().bounds.apply(bound)).map(|()| sandbox.save())
         };
         tokio::spawn(set).await?
     }
@@ -88,15 +89,9 @@ impl Runtime {
 
     /// Removes a sandbox whose time is up. Its children move up.
     fn time_out(&self, id: Id) {
-        let mut family = self.family.lock();
-        let Ok((parent, name)) = family.place(id) else { return };
-        family.promote_children(id);
-        if let Ok(parent) = family.get(parent) {
+        if let Some(((parent, name), _)) = self.splice_out(id) {
             parent.errors().record(format_args!("children/{name}"), "its ttl ran out, and it was removed");
         }
-        let removed = family.remove(id);
-        drop(family);
-        self.retire_all(removed);
     }
 }
 

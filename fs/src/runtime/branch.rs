@@ -54,7 +54,16 @@ impl Runtime {
         mode: CaptureMode,
         snapshot: Option<Arc<Snapshot>>,
     ) -> Result<Seed> {
-        let guest = source.guest().await?;
+        self.capture_guest(source, source.guest().await?, mode, snapshot).await
+    }
+
+    pub(super) async fn capture_guest(
+        self: &Arc<Self>,
+        source: &Arc<Sandbox>,
+        guest: Arc<Guest>,
+        mode: CaptureMode,
+        snapshot: Option<Arc<Snapshot>>,
+    ) -> Result<Seed> {
         let (runtime, source) = (self.clone(), source.clone());
         let capture = async move {
             guest.debrief();

@@ -34,13 +34,16 @@ impl Runtime {
             (Target::Object(parent), Command::Fork { count, prefix }) => {
                 self.check_caps(&self.family.lock(), who.caller.uid, count, 0)?;
                 let names = (1..=count).map(|nth| command::name(&format!("{prefix}{nth}")));
-                self.fork(who.caller, parent, names.collect::<Result<_>>()?).await.map(drop)
+                self.fork(who.caller, parent, names.collect::<Result<_>>()?, false).await.map(drop)
             }
             (Target::Object(Object::Snapshot(snapshot)), command) => {
                 self.on_snapshot(snapshot, command).await
             }
             (Target::Object(Object::Sandbox(sandbox)), command) => {
                 self.on_sandbox(who, sandbox, command).await
+            }
+            (Target::Job(sandbox, job), Command::Kill(signal)) => {
+                signal_job(sandbox, Some(job), signal).await
             }
             (Target::Job(sandbox, job), command) => on_job(sandbox, job, command),
         }
@@ -121,18 +124,25 @@ impl Runtime {
                 let snapshot = self.find_snapshot(&tag).ok_or_else(|| self.no_such_tag(tag.as_str()))?;
                 self.permit(who, &Object::Snapshot(snapshot.clone()), Right::Read)?;
                 let (seed, _) = self.seed_of(&snapshot).await?;
-                sandbox.restore(self, seed, snapshot.label.clone()).await
+                sandbox.restore(seed, snapshot.label.clone()).await
             }
             Command::Wait => sandbox.wait().await,
             Command::Pause => sandbox.set_paused(true).await,
             Command::Resume => sandbox.set_paused(false).await,
+            Command::Hibernate => sandbox.hibernate().await,
             Command::Kill(signal) => {
                 sandbox.jobs_known().await;
-                sandbox.jobs.signal(None, signal)
+                signal_job(sandbox, None, signal).await
             }
-            Command::Expose { port, address } => sandbox.ports.expose(sandbox, port, address),
-            Command::Unexpose(port) => sandbox.ports.unexpose(port),
-            Command::Set(setting) => sandbox.settings.lock().apply(setting),
+            Command::Expose { port, address } => {
+                sandbox.ports.expose(sandbox, port, address).map(|()| sandbox.save())
+            }
+            Command::Unexpose(port) => sandbox.ports.unexpose(port).map(|()| sandbox.save()),
+            Command::Set(setting) => {
+                sandbox.settings.lock().apply(setting)?;
+                sandbox.save();
+                Ok(())
+            }
             Command::Bound(bound) => self.set_bound(sandbox, bound).await,
             Command::Compact | Command::Expire(_) => Err(error!(EINVAL, "that verb is for a snapshot's ctl")),
             _ => Err(error!(EINVAL, "that verb is for a job's ctl")),
@@ -159,9 +169,15 @@ impl Runtime {
     }
 }
 
+async fn signal_job(sandbox: &Arc<Sandbox>, job: Option<&Arc<Job>>, signal: i32) -> Result<()> {
+    if sandbox.is_asleep() && sandbox.jobs.activity().running {
+        sandbox.guest().await?;
+    }
+    sandbox.jobs.signal(job, signal)
+}
+
 fn on_job(sandbox: &Sandbox, job: &Arc<Job>, command: Command) -> Result<()> {
     match command {
-        Command::Kill(signal) => sandbox.jobs.signal(Some(job), signal),
         Command::Set(setting) => job.set(setting, &sandbox.settings.lock()),
         Command::Stream => job.set_streaming(),
         Command::Terminal(terminal) => job.set_terminal(terminal),

@@ -170,10 +170,11 @@ impl Family {
         Ok(())
     }
 
-    /// Moves the children of a sandbox up beside it, and gives them. One whose name is taken there
-    /// gets a suffix.
-    pub(super) fn promote_children(&mut self, id: Id) -> Vec<Arc<Sandbox>> {
+    /// Removes a sandbox, and puts its children in its place. One whose name is taken there gets a
+    /// suffix. Gives the children.
+    pub(super) fn splice_out(&mut self, id: Id) -> Vec<Arc<Sandbox>> {
         let Ok((parent, _)) = self.place(id) else { return Vec::new() };
+        self.unlink(id);
         let children: Vec<(Name, Id)> =
             self.children(id).map(|(name, child)| (name.clone(), child)).collect();
         for (name, child) in &children {
@@ -191,12 +192,9 @@ impl Family {
         names.find(|name| self.child(parent, name).is_none()).expect("the alternatives never end")
     }
 
-    /// Removes every sandbox, and refuses new names from now on.
-    pub(super) fn close(&mut self) -> Vec<Arc<Sandbox>> {
+    /// Refuses new names from now on.
+    pub(super) fn close(&mut self) {
         self.closed = true;
-        let tops: Vec<Id> =
-            self.children(ROOT).flat_map(|(_, tag)| self.children(tag)).map(|(_, id)| id).collect();
-        tops.into_iter().flat_map(|id| self.remove(id)).collect()
     }
 
     fn member(&self, id: Id) -> Result<&Member> {

@@ -1,10 +1,14 @@
 //! Admitting, moving and removing sandboxes. The caller's rights have been checked by then.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use forkd_store::Name;
 use forkd_vmm::{CaptureMode, Vmm, host};
+use tokio::task::JoinHandle;
 
+use super::journal::{Journal, State};
+use super::sandbox::Heritage;
 use super::{Family, Id, Object, ROOT, Runtime, Sandbox};
 use crate::access::Caller;
 use crate::error::{Result, error};
@@ -14,12 +18,14 @@ use crate::units::format_size;
 const MIN_FREE_BYTES: u64 = 1 << 20;
 
 impl Runtime {
-    /// Forks a child of `parent` for each name, all from one moment: all or none.
+    /// Forks a child of `parent` for each name, all from one moment: all or none. One that
+    /// is `leased` goes when a `.clone` is closed.
     pub(crate) async fn fork(
         self: &Arc<Self>,
         caller: Caller,
         parent: &Object,
         names: Vec<Name>,
+        leased: bool,
     ) -> Result<Vec<Arc<Sandbox>>> {
         self.check_room(names.len())?;
         let (seed, settings, origin) = match parent {
@@ -34,16 +40,44 @@ impl Runtime {
             }
         };
         self.abilities.check(&settings.bounds.host)?;
-        let mut family = self.family.lock();
-        self.admit(&family, caller.uid, parent.id(), &names, settings.bounds.claim(seed.memory_bytes))?;
-        let ownership = self.private_to(caller);
-        let start = |name: Name| {
-            let child =
-                Sandbox::start(self, &name, seed.clone(), settings.clone(), origin.clone(), ownership);
-            family.add(parent.id(), name, Object::Sandbox(child.clone()));
-            child
+        let (ram, inherits_jobs, ttl) = (seed.memory_bytes, seed.running_jobs, settings.bounds.ttl);
+        let heritage =
+            Heritage { settings, origin, ownership: self.private_to(caller), leased, ram, inherits_jobs };
+        let each = heritage.settings.bounds.claim(ram);
+        self.admit(&self.family.lock(), caller.uid, parent.id(), &names, each)?;
+
+        let (mut children, state) = (Vec::new(), State::Starting { layer: seed.layer() });
+        let mut enrol = || {
+            for _ in &names {
+                let journal = Journal::create(self.store.dir())?;
+                children.push(Sandbox::new(
+                    self,
+                    journal,
+                    heritage.clone(),
+                    SystemTime::now(),
+                    state.clone(),
+                ));
+            }
+            let mut family = self.family.lock();
+            self.admit(&family, caller.uid, parent.id(), &names, each)?;
+            for (name, child) in names.iter().zip(&children) {
+                family.add(parent.id(), name.clone(), Object::Sandbox(child.clone()));
+            }
+            drop(family);
+            children.iter().try_for_each(|child| {
+                self.start_ttl(child, ttl);
+                child.enrol()
+            })
         };
-        Ok(names.into_iter().map(start).collect())
+        if let Err(error) = enrol() {
+            for child in children {
+                self.discard(child.id);
+                child.journal.erase();
+            }
+            return Err(error);
+        }
+        children.iter().for_each(|child| child.start(seed.clone()));
+        Ok(children)
     }
 
     /// `each` is the memory that one child would claim.
@@ -92,12 +126,19 @@ impl Runtime {
     /// Removes a sandbox with its descendants. Their names are free at once.
     pub(crate) fn discard(&self, sandbox: Id) {
         let removed = self.family.lock().remove(sandbox);
-        self.retire_all(removed);
-    }
-
-    pub(super) fn retire_all(&self, removed: Vec<Arc<Sandbox>>) {
         removed.iter().for_each(|sandbox| drop(sandbox.retire()));
         self.expiry.notify_one();
+    }
+
+    /// Removes a sandbox, and moves its children up. Gives where it was, and the task that frees it.
+    pub(super) fn splice_out(&self, id: Id) -> Option<((Object, Name), JoinHandle<()>)> {
+        let mut family = self.family.lock();
+        let (sandbox, (parent, name)) = (family.sandbox(id).ok()?, family.place(id).ok()?);
+        let (parent, children) = (family.get(parent).ok()?, family.splice_out(id));
+        drop(family);
+        children.iter().for_each(|child| child.save());
+        self.expiry.notify_one();
+        Some(((parent, name), sandbox.retire()))
     }
 
     /// Renames a snapshot, or moves a sandbox undisturbed.
@@ -116,7 +157,10 @@ impl Runtime {
                 Err(error!(EPERM, "a sandbox stays in a children/; `branch` makes a snapshot"))
             }
             (Object::Sandbox(sandbox), _) => {
-                self.family.lock().relocate(sandbox.id, parent, name).inspect(|()| self.expiry.notify_one())
+                self.family.lock().relocate(sandbox.id, parent, name)?;
+                sandbox.save();
+                self.expiry.notify_one();
+                Ok(())
             }
         }
     }

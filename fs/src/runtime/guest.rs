@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::image::{Image, Reclaim, Seed};
+use super::jobs::Jobs;
+use super::journal::random_key;
 use super::{Id, Runtime, new_id};
 use crate::bounds::Bounds;
 use crate::error::{Error, Result, error};
@@ -23,6 +25,8 @@ const LAUNCH_GRACE: Duration = Duration::from_secs(5);
 pub(crate) struct Guest {
     pub id: Id,
     pub vm: Arc<Vm>,
+    /// The keeper's name for the VMM.
+    pub(super) key: String,
     /// What the VMM maps.
     pub(super) image: Arc<Image>,
     /// The latest durable capture, which the next one builds on.
@@ -31,7 +35,19 @@ pub(crate) struct Guest {
     pub(super) limited: AtomicBool,
 }
 
+/// What a guest that is being started is to be.
+pub(super) struct Arrival<'a> {
+    pub tenancy: Tenancy,
+    pub bounds: Bounds,
+    /// They are picked up if the tenancy names a session.
+    pub jobs: &'a Arc<Jobs>,
+}
+
 impl Guest {
+    pub(super) fn new(key: String, vm: Arc<Vm>, image: Arc<Image>, limited: AtomicBool) -> Arc<Self> {
+        Arc::new(Self { id: new_id(), vm, key, image, last_capture: Mutex::default(), limited })
+    }
+
     /// Comes before anything that would end or blur what this guest has to tell as a scout.
     pub(super) fn debrief(&self) {
         self.image.working_set.debrief(&self.vm);
@@ -44,13 +60,13 @@ impl Runtime {
     pub(super) async fn start_guest(
         &self,
         seed: Seed,
-        tenancy: Tenancy,
-        bounds: &Bounds,
+        arrival: Arrival<'_>,
         unwanted: impl Future<Output = ()>,
     ) -> Result<(Arc<Guest>, Ready)> {
         let mut unwanted = pin!(unwanted);
         let turn = async {
             let image = seed.image().await?;
+            image.stored.machine.check(&self.site.engine)?;
             image.files(self).await?;
             Ok::<_, Error>((image, self.starts.acquire().await))
         };
@@ -63,7 +79,9 @@ impl Runtime {
         let files = image.files(self).await?;
         let files =
             RestoreFiles { memory: &files.view.path, roots: &files.roots, device_state: &files.device_state };
-        let tenancy = Tenancy { restraints: bounds.host.clone(), ..tenancy };
+        let (Arrival { tenancy, bounds, jobs }, key) = (arrival, random_key().to_string());
+        let waking = tenancy.session.is_some();
+        let tenancy = Tenancy { restraints: bounds.host.clone(), key: Some(key.clone()), ..tenancy };
         let vm = {
             let mut launch = pin!(Vm::restore(&self.site, image.stored.machine.shape, files, tenancy));
             tokio::select! {
@@ -80,10 +98,17 @@ impl Runtime {
         let vm = Arc::new(vm);
         image.working_set.offer(&vm).await;
         let limited = AtomicBool::new(image.stored.limited);
-        let guest = Arc::new(Guest { id: new_id(), vm, image, last_capture: Mutex::default(), limited });
+        let guest = Guest::new(key, vm, image, limited);
         let answer = async {
-            guest.limit(bounds).await?;
-            Ok(guest.vm.agent().ready().await?)
+            let agent = guest.vm.agent();
+            guest.limit(&bounds).await?;
+            if !waking {
+                return Ok(agent.ready().await?);
+            }
+            jobs.pick_up(agent);
+            agent.release();
+            agent.started().await?;
+            Ok(Ready { inherited: Vec::new(), problems: Vec::new() })
         };
 
         let patience = self.limits.start_timeout();

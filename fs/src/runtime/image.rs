@@ -140,6 +140,11 @@ impl Seed {
         (promise, Self { running_jobs, memory_bytes, image })
     }
 
+    /// Absent until it has been written.
+    pub(super) fn layer(&self) -> Option<Digest> {
+        Some(self.image.borrow().as_ref()?.as_ref().ok()?.chain.id())
+    }
+
     pub(super) async fn image(mut self) -> Result<Arc<Image>> {
         let outcome = self.image.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
         outcome.unwrap_or_else(|| Err(error!(EIO, "the snapshot was never written")))
@@ -147,7 +152,7 @@ impl Seed {
 }
 
 impl Runtime {
-    /// Opens a layer's chain, or finds it open, and checks that it is whole and can run here.
+    /// Opens a layer's chain, or finds it open, and checks that it is whole.
     pub(super) async fn open_image(&self, layer: Digest) -> Result<Arc<Image>> {
         let open = self.images.lock().get(&layer).and_then(Weak::upgrade);
         if let Some(image) = open {
@@ -167,7 +172,6 @@ impl Runtime {
         changed: PageSet,
     ) -> Result<Arc<Image>> {
         let stored = Stored::of(&chain)?;
-        stored.machine.check(&self.site.engine)?;
         let mut images = self.images.lock();
         if let Some(image) = images.get(&chain.id()).and_then(Weak::upgrade) {
             return Ok(image);

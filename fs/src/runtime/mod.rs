@@ -11,8 +11,10 @@ mod housekeeping;
 mod image;
 mod job;
 mod jobs;
+mod journal;
 mod ports;
 mod prefetch;
+mod recovery;
 mod rights;
 mod sandbox;
 mod snapshot;
@@ -20,8 +22,8 @@ mod spool;
 mod tags;
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -38,6 +40,7 @@ pub(crate) use guest::Guest;
 use image::Image;
 pub use image::{Stored, blob_role};
 pub(crate) use job::{Job, OutputReader, ProgramKind};
+pub(crate) use recovery::forget_sandboxes;
 pub(crate) use sandbox::Sandbox;
 
 use crate::error::{ErrorLog, Result};
@@ -53,6 +56,10 @@ pub(crate) fn new_id() -> Id {
 
 fn unix_ms(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+fn from_unix_ms(millis: u64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_millis(millis)
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -124,10 +131,9 @@ pub(crate) struct Runtime {
     store: Store,
     site: Site,
     keeper: Arc<Keeper>,
-    keeper_pid: u32,
+    keeper_pid: AtomicU32,
     abilities: Abilities,
     limits: Limits,
-    spool_dir: Arc<Path>,
     images: Mutex<HashMap<Digest, Weak<Image>>>,
     starts: Semaphore,
     /// Rung when a layer may have lost its last user.
@@ -137,13 +143,12 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
-    pub(crate) fn start(
+    pub(crate) async fn start(
         store: Store,
         engine: Engine,
         limits: Limits,
         group: Option<u32>,
         attendance: &Attendance,
-        spool_dir: PathBuf,
     ) -> Result<Arc<Self>> {
         let (run_dir, keeper_pid) = (&attendance.run_dir, attendance.greeting.pid);
         let keeper = Arc::new(Keeper::new(run_dir));
@@ -157,16 +162,16 @@ impl Runtime {
             store,
             site: Site { engine, launcher: keeper.clone(), run_dir: run_dir.to_owned(), track_writes: true },
             keeper,
-            keeper_pid,
+            keeper_pid: keeper_pid.into(),
             abilities: attendance.greeting.abilities.clone(),
             limits,
-            spool_dir: spool_dir.into(),
             images: Mutex::default(),
             starts: Semaphore::new(Limits::concurrent_starts()),
             garbage: Arc::default(),
             expiry: Notify::new(),
         });
         runtime.discover_snapshots()?;
+        runtime.recover(&attendance.greeting.keys).await?;
         runtime.garbage.notify_one();
         tokio::spawn(runtime.clone().collect_garbage());
         tokio::spawn(runtime.clone().expire_snapshots());
@@ -188,7 +193,7 @@ impl Runtime {
             pid: std::process::id(),
             uid: crate::mounts::owner().0,
             group: self.group,
-            keeper_pid: self.keeper_pid,
+            keeper_pid: self.keeper_pid.load(Ordering::Relaxed),
             store: self.store.dir().to_owned(),
             run_dir: self.site.run_dir.clone(),
             vmm,
@@ -204,18 +209,15 @@ impl Runtime {
         })
     }
 
-    /// Stops every sandbox and admits no more. Branches that were acknowledged become durable first.
-    pub(crate) async fn shut_down(&self) {
-        let (snapshots, sandboxes) = {
-            let mut family = self.family.lock();
-            (family.snapshots().collect::<Vec<_>>(), family.close())
-        };
-        let stopping: Vec<_> = sandboxes.iter().map(Sandbox::retire).collect();
-        for stopped in stopping {
-            let _ = stopped.await;
-        }
-        for snapshot in snapshots {
-            let _ = snapshot.written().await;
-        }
+    /// Forgets what the last keeper served, now that another has taken its place.
+    pub(crate) fn keeper_renewed(&self, pid: u32) {
+        self.errors.record(
+            "keeper",
+            "the keeper process died, and with it every running sandbox; another has started",
+        );
+        self.keeper_pid.store(pid, Ordering::Relaxed);
+        self.images.lock().clear();
+        let snapshots: Vec<_> = self.family.lock().snapshots().collect();
+        snapshots.iter().for_each(|snapshot| *snapshot.image.lock() = None);
     }
 }

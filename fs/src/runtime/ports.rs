@@ -95,7 +95,7 @@ async fn accept(listener: Arc<TcpListener>, sandbox: Weak<Sandbox>, port: u16) {
     }
 }
 
-async fn tunnel(mut client: TcpStream, sandbox: &Sandbox, port: u16) -> Result<()> {
+async fn tunnel(mut client: TcpStream, sandbox: &Arc<Sandbox>, port: u16) -> Result<()> {
     // Whatever cuts the stream short resets it, so that the client cannot take it for a whole one.
     reset_on_close(&client, true);
     let channel = sandbox.guest().await?.vm.agent().connect(port);
@@ -143,6 +143,7 @@ async fn download(channel: &Channel, mut client: tcp::WriteHalf<'_>) -> Result<(
                 offset += bytes.len() as u64;
                 channel.consumed(Lane::Stdout, offset);
             }
+            ChannelEvent::Recorded => {}
             ChannelEvent::End => drop(client.shutdown().await),
             ChannelEvent::Finished(Outcome::Closed(Some(failure))) => {
                 return Err(forkd_vmm::Error::Guest(failure).into());

@@ -59,6 +59,8 @@ impl Runtime {
                     self.check_user_caps(&family, new.uid, 1, sandbox.claim())?;
                 }
                 *sandbox.ownership.lock() = new;
+                drop(family);
+                sandbox.save();
                 Ok(())
             }
             Object::Snapshot(snapshot) => {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use forkd_store::{Digest, Name, Tag};
 use forkd_vmm::CaptureMode;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::image::{Image, Seed};
-use super::{Id, Object, ROOT, Runtime, new_id, unix_ms};
+use super::{Id, Object, ROOT, Runtime, from_unix_ms, new_id, unix_ms};
 use crate::access::Ownership;
 use crate::error::{Error, ErrorLog, Result, error};
 use crate::settings::Settings;
@@ -98,7 +98,7 @@ impl Snapshot {
     }
 
     pub(crate) fn created(&self) -> SystemTime {
-        UNIX_EPOCH + Duration::from_millis(self.seen.lock().created_unix_ms)
+        from_unix_ms(self.seen.lock().created_unix_ms)
     }
 
     pub(super) fn note(&self, tag: &Tag) {
@@ -175,6 +175,7 @@ impl Runtime {
         snapshot.written().await?;
         let (tag, meta) = self.read_tag(snapshot)?;
         let image = self.open_image(tag.layer).await?;
+        image.stored.machine.check(&self.site.engine)?;
         *snapshot.image.lock() = Some(image.clone());
         Ok((Seed::of(image), Settings::parse(&meta.settings)?))
     }

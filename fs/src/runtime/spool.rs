@@ -7,13 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::fcntl::{FallocateFlags, fallocate};
+use nix::unistd::{Whence, lseek};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::error::{Error, Result, error};
 use crate::units::format_size;
 
-/// Consumed bytes go back to the filesystem in pieces of this size.
+/// Consumed bytes go back to the filesystem in pieces of this size, and a piece late: input that
+/// was sent may have to be sent again.
 const FREED_AT_ONCE: u64 = 1 << 20;
 
 /// What all the spools of one sandbox may hold.
@@ -131,7 +133,8 @@ impl Spool {
             before < offset
         });
         self.quota.used.fetch_sub(offset - before, Ordering::Relaxed);
-        let [start, end] = [before, offset].map(|at| (at - at % FREED_AT_ONCE).cast_signed());
+        let [start, end] =
+            [before, offset].map(|at| (at - at % FREED_AT_ONCE).saturating_sub(FREED_AT_ONCE).cast_signed());
         if let Some(Ok(file)) = (start < end).then(|| self.file()) {
             // A filesystem that cannot make holes frees it all when the job is removed.
             let _ = fallocate(
@@ -141,6 +144,27 @@ impl Spool {
                 end - start,
             );
         }
+    }
+
+    /// Makes `offset` the first byte that is not consumed, even if it was.
+    pub(super) fn rewind(&self, offset: u64) {
+        let offset = offset.min(self.extent().len);
+        self.consume(offset);
+        self.extent.send_modify(|extent| {
+            self.quota
+                .used
+                .fetch_add(std::mem::replace(&mut extent.floor, offset) - offset, Ordering::Relaxed);
+        });
+    }
+
+    /// Takes up the file that an earlier daemon wrote, if there is one.
+    pub(super) fn reload(&self) {
+        let Ok(file) = self.open(false) else { return };
+        let len = file.metadata().map_or(0, |found| found.len());
+        // What was consumed is a hole by now.
+        let floor = lseek(&*file, 0, Whence::SeekData).map_or(len, |start| start.cast_unsigned().min(len));
+        self.quota.used.fetch_add(len - floor, Ordering::Relaxed);
+        self.extent.send_replace(Extent { floor, len, closed: false });
     }
 
     fn file(&self) -> Result<Arc<File>> {

@@ -6,8 +6,8 @@ use forkd_store::{Digest, Name};
 use tokio::task::spawn_blocking;
 
 use super::snapshot::{Meta, Snapshot};
-use super::{ROOT, Runtime};
-use crate::error::Result;
+use super::{ROOT, Runtime, Sandbox};
+use crate::error::{Error, Result};
 
 impl Runtime {
     /// Changes a snapshot's tag durably. It runs to its end even if the caller stops waiting.
@@ -21,12 +21,15 @@ impl Runtime {
         let edit = move || {
             let _editing = snapshot.editing.blocking_lock();
             runtime.family.lock().get(snapshot.id)?;
-            let (mut tag, mut meta) = runtime.read_tag(&snapshot)?;
-            change(&mut tag.layer, &mut meta)?;
-            tag.meta = meta.to_value();
-            runtime.store.replace_tag(&snapshot.name(), &tag)?;
+            let mut ownership = None;
+            let tag = runtime.store.update_tag(&snapshot.name(), |tag| {
+                let mut meta = Meta::of(tag)?;
+                change(&mut tag.layer, &mut meta)?;
+                (ownership, tag.meta) = (meta.ownership, meta.to_value());
+                Ok::<_, Error>(())
+            })?;
             snapshot.note(&tag);
-            *snapshot.ownership.lock() = meta.ownership.unwrap_or(runtime.common_ownership());
+            *snapshot.ownership.lock() = ownership.unwrap_or(runtime.common_ownership());
             runtime.expiry.notify_one();
             Ok(())
         };
@@ -61,7 +64,16 @@ impl Runtime {
             family.get(snapshot.id).and(family.check_vacant(ROOT, &to))?;
             runtime.store.rename_tag(&snapshot.name(), &to)?;
             *snapshot.label.lock() = to.clone();
-            family.relocate(snapshot.id, ROOT, to)
+            family.relocate(snapshot.id, ROOT, to)?;
+            // Their journals hold the name.
+            let names_it = |sandbox: &&Arc<Sandbox>| {
+                Arc::ptr_eq(&sandbox.origin.lock(), &snapshot.label)
+                    || family.place(sandbox.id).is_ok_and(|(parent, _)| parent == snapshot.id)
+            };
+            let affected: Vec<_> = family.sandboxes().filter(names_it).cloned().collect();
+            drop(family);
+            affected.iter().for_each(|sandbox| sandbox.save());
+            Ok(())
         };
         spawn_blocking(rename).await?
     }

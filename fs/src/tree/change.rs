@@ -53,13 +53,15 @@ impl Tree {
                 Node::Root => Err(Error { errno: Errno::EPERM, ..self.runtime.no_such_tag(&text) }),
                 Node::Object(id, Part::Children) => {
                     self.permit_use(who, dir, Right::Write)?;
-                    let children =
-                        self.runtime.fork(who.caller, &self.object(id)?, vec![command::name(&text)?]).await?;
+                    let children = self
+                        .runtime
+                        .fork(who.caller, &self.object(id)?, vec![command::name(&text)?], false)
+                        .await?;
                     Ok(Node::Object(children[0].id, Part::Dir))
                 }
                 Node::Object(id, Part::Jobs) => {
                     self.permit_use(who, dir, Right::Write)?;
-                    let job = self.with_jobs(id).await?.jobs.create(command::name(&text)?)?;
+                    let job = self.with_jobs(id).await?.jobs.create(command::name(&text)?, false)?;
                     Ok(Node::Job(id, job.id, JobPart::Dir))
                 }
                 _ => Err(error!(EPERM, "directories are made in children/, to fork, and in jobs/")),
@@ -119,7 +121,10 @@ impl Tree {
         self.noted(who, dir, format_args!("rm {}", name.display()), self.permit(who, dir, Right::Write))?;
         match dir {
             Node::Object(_, Part::Ports) => match self.lookup(who, dir, name).await?.node {
-                Node::Object(id, Part::Port(port)) => self.sandbox(id)?.ports.unexpose(port),
+                Node::Object(id, Part::Port(port)) => {
+                    let sandbox = self.sandbox(id)?;
+                    sandbox.ports.unexpose(port).map(|()| sandbox.save())
+                }
                 _ => Ok(()),
             },
             _ => Ok(()),

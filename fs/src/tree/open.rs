@@ -76,17 +76,21 @@ impl Tree {
             }
             Node::Object(id, Part::CloneChild) => {
                 let name = fresh_name(|name| runtime.family.lock().child(id, name).is_some())?;
-                let child = runtime.fork(who.caller, &self.object(id)?, vec![name.clone()]).await?[0].id;
+                let child =
+                    runtime.fork(who.caller, &self.object(id)?, vec![name.clone()], true).await?[0].id;
                 Arc::new(Lease::new(&name, move || runtime.discard(child)))
             }
             Node::Object(id, Part::CloneJob) => {
                 let jobs = self.with_jobs(id).await?.jobs.clone();
-                let job = jobs.create(fresh_name(|name| jobs.find(name).is_some())?)?;
+                let job = jobs.create(fresh_name(|name| jobs.find(name).is_some())?, true)?;
                 Arc::new(Lease::new(&job.name.clone(), move || jobs.remove(&job)))
             }
             Node::Job(id, job, part) => {
                 let sandbox = self.sandbox(id)?;
                 let job = sandbox.jobs.get(job)?;
+                if matches!(part, JobPart::Stdout | JobPart::Stderr | JobPart::Exit) {
+                    sandbox.rouse_for(&job);
+                }
                 match (part, part.lane()) {
                     (_, Some(lane)) => {
                         let may_consume = self.ownership(node)?.allows(who, Right::Write);
@@ -138,7 +142,7 @@ impl Tree {
                 (Object::Snapshot(snapshot), Part::State) => line(runtime.snapshot_state(&snapshot)),
                 (Object::Snapshot(snapshot), Part::Info) => json(runtime.snapshot_info(&snapshot)),
                 (Object::Sandbox(sandbox), Part::State) => line(sandbox.state()),
-                (Object::Sandbox(sandbox), Part::Info) => json(sandbox.info(runtime)),
+                (Object::Sandbox(sandbox), Part::Info) => json(sandbox.info()),
                 (Object::Sandbox(sandbox), Part::Console) => Ok(sandbox.console.lock().contents()),
                 (Object::Sandbox(sandbox), Part::Port(port)) => {
                     line(&sandbox.ports.list().get(&port).ok_or_else(Error::gone)?.to_string())

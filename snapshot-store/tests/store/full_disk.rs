@@ -52,7 +52,7 @@ fn fill_and_recover(dir: &Path) {
     assert_errno(store.compact(&base), libc::ENOSPC, "layer");
     assert_errno(store.create_tag(&name("new"), &tag_of(&base)), libc::ENOSPC, "tag new");
     assert_errno(store.replace_tag(&name("large"), &tag_of(&base)), libc::ENOSPC, "tag large");
-    assert_errno(store.update_tag(&name("base"), |tag| tag.meta = json!(1)), libc::ENOSPC, "tag base");
+    assert_errno(edit_tag(&store, &name("base"), |tag| tag.meta = json!(1)), libc::ENOSPC, "tag base");
     assert_eq!(files_in(store.dir()), before.0);
     assert_eq!(store.tag(&name("base")).unwrap(), Some(tag_of(&base)));
     assert_eq!(read_page(&store.chain(&base.id()).unwrap(), 0), page(1));

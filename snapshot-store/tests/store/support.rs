@@ -147,3 +147,11 @@ pub fn helper(wrapper: &[&str], dir: &Path) -> Command {
 pub fn helper_dir() -> Option<PathBuf> {
     std::env::var_os(HELPER_DIR).map(PathBuf::from)
 }
+
+/// `update_tag`, with a change that cannot fail.
+pub fn edit_tag(store: &Store, name: &Name, change: impl FnOnce(&mut Tag)) -> Result<Tag, Error> {
+    store.update_tag(name, |tag| {
+        change(tag);
+        Ok(())
+    })
+}

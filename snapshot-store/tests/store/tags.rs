@@ -44,9 +44,9 @@ fn updates_lose_neither_each_other_nor_a_replacement() {
         for _ in 0..4 {
             scope.spawn(|| {
                 for _ in 0..10 {
-                    store.update_tag(&name("counted"), bump).unwrap();
-                    store.update_tag(&name("replaced"), bump).unwrap();
-                    if let Err(error) = store.update_tag(&name("removed"), bump) {
+                    edit_tag(&store, &name("counted"), bump).unwrap();
+                    edit_tag(&store, &name("replaced"), bump).unwrap();
+                    if let Err(error) = edit_tag(&store, &name("removed"), bump) {
                         assert_eq!(error.errno(), libc::ENOENT);
                     }
                 }

@@ -184,7 +184,11 @@ impl Agent {
             self.jobs.enter_new_session(&mut self.guest, &mut self.link);
             self.link.forget_session();
         }
-        if let Err(error) = self.link.answer(&Welcome { version: VERSION, jobs: self.jobs.describe() }) {
+        if let Err(error) = self.link.answer(&Welcome {
+            version: VERSION,
+            jobs: self.jobs.describe(),
+            last_started: self.jobs.last_started,
+        }) {
             self.log_link_error(&error);
         }
     }
@@ -236,6 +240,10 @@ impl Agent {
             Request::Configure(image) => {
                 self.guest.image = image;
                 self.jobs.evaluator.reconsider_settings();
+                Ok(Reply::Done)
+            }
+            Request::Rejoin => {
+                (self.tunnels, self.files) = Default::default();
                 Ok(Reply::Done)
             }
             Request::LimitTasks(limit) => self.guest.cgroups.limit_tasks(limit).map(|()| Reply::Done),

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use forkd_wire::{ByteBuf, ChannelId, ExitCause, Failure, Lane, MAX_CHUNK, TerminalSize, ToGuest, WINDOW};
+use forkd_wire::{
+    ByteBuf, ChannelId, ExitCause, Failure, InputState, JobSpec, Lane, MAX_CHUNK, TerminalSize, ToGuest,
+    WINDOW,
+};
 use tokio::sync::Notify;
 
 use super::Agent;
@@ -13,13 +16,24 @@ use crate::{Error, Result};
 pub enum Outcome {
     /// Of a job.
     Exit { status: u8, cause: ExitCause },
-    /// Of a tunnel.
+    /// Of a tunnel, or of a job whose status is lost.
     Closed(Option<Failure>),
+    /// Of a job that was picked up, but had never reached the guest.
+    NeverStarted,
+}
+
+/// Takes what a job sends, before the guest is told that it has arrived. It is called with the
+/// session locked, so it must not use the agent.
+pub trait Recorder: Send + Sync {
+    fn output(&self, lane: Lane, bytes: &[u8]);
+    fn outcome(&self, outcome: &Outcome);
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ChannelEvent {
     Data(Lane, Vec<u8>),
+    /// In place of `Data`: the [`Recorder`] has had more.
+    Recorded,
     /// A tunnel's server has finished sending.
     End,
     /// Comes after all data, and then again for every call.
@@ -34,9 +48,13 @@ struct Inbox {
     limit: u64,
 }
 
-#[derive(Debug)]
 pub(super) struct ChannelState {
     inboxes: [Inbox; 2],
+    recorder: Option<Arc<dyn Recorder>>,
+    recorded: bool,
+    /// Output that the recorder has may come again, and the input's place is the guest's to say.
+    picked_up: bool,
+    input_placed: bool,
     input_sent: u64,
     pub input_limit: u64,
     pub input_closed: bool,
@@ -49,6 +67,10 @@ impl Default for ChannelState {
     fn default() -> Self {
         Self {
             inboxes: std::array::from_fn(|_| Inbox { bytes: Vec::new(), received: 0, limit: WINDOW }),
+            recorder: None,
+            recorded: false,
+            picked_up: false,
+            input_placed: true,
             input_sent: 0,
             input_limit: WINDOW,
             input_closed: false,
@@ -60,20 +82,55 @@ impl Default for ChannelState {
 }
 
 impl ChannelState {
+    pub(super) fn picked_up(recorded: [u64; 2], recorder: Arc<dyn Recorder>) -> Self {
+        let inboxes =
+            recorded.map(|received| Inbox { bytes: Vec::new(), received, limit: received + WINDOW });
+        Self { inboxes, recorder: Some(recorder), picked_up: true, input_placed: false, ..Self::default() }
+    }
+
+    pub(super) fn received(&self) -> [u64; 2] {
+        self.inboxes.each_ref().map(|inbox| inbox.received)
+    }
+
+    pub(super) fn resume_input(&mut self, input: Option<InputState>) {
+        match input {
+            Some(input) => (self.input_sent, self.input_limit) = (input.received, input.limit),
+            None => self.input_closed = true,
+        }
+        self.input_placed = true;
+        self.wake();
+    }
+
+    /// The first outcome stands.
+    pub(super) fn finish(&mut self, outcome: Outcome) {
+        if self.outcome.is_none() {
+            self.recorder.iter().for_each(|recorder| recorder.outcome(&outcome));
+            self.outcome = Some(outcome);
+            self.wake();
+        }
+    }
+
     pub(super) fn wake(&self) {
         self.changed.notify_waiters();
     }
 
-    pub(super) fn accept(&mut self, lane: Lane, offset: u64, bytes: Vec<u8>) -> Result<(), String> {
+    pub(super) fn accept(&mut self, lane: Lane, offset: u64, mut bytes: Vec<u8>) -> Result<(), String> {
         let inbox = &mut self.inboxes[lane as usize];
-        if offset != inbox.received {
+        if self.picked_up && offset < inbox.received {
+            bytes.drain(
+                ..usize::try_from(inbox.received - offset).map_or(bytes.len(), |had| had.min(bytes.len())),
+            );
+        } else if offset != inbox.received {
             return Err(format!("it sent output for offset {offset} in place of {}", inbox.received));
         }
         if bytes.len() as u64 > inbox.limit - inbox.received {
             return Err("it sent more output than it had credit for".into());
         }
         inbox.received += bytes.len() as u64;
-        if inbox.bytes.is_empty() {
+        if let Some(recorder) = &self.recorder {
+            recorder.output(lane, &bytes);
+            self.recorded = true;
+        } else if inbox.bytes.is_empty() {
             inbox.bytes = bytes;
         } else {
             inbox.bytes.extend(bytes);
@@ -82,6 +139,9 @@ impl ChannelState {
     }
 
     pub(super) fn take_event(&mut self) -> Option<ChannelEvent> {
+        if std::mem::take(&mut self.recorded) {
+            return Some(ChannelEvent::Recorded);
+        }
         // The fuller lane goes first, so that neither starves.
         let lane = [Lane::Stderr, Lane::Stdout]
             .into_iter()
@@ -106,6 +166,36 @@ pub struct Channel {
 impl Channel {
     pub(super) fn new(agent: Agent, id: ChannelId) -> Self {
         Self { agent, id }
+    }
+
+    pub fn id(&self) -> ChannelId {
+        self.id
+    }
+
+    /// Starts a job on a [new](Agent::channel) channel. Jobs must start in the order of their ids.
+    pub fn start(&self, job: JobSpec) {
+        self.send(&ToGuest::Start { channel: self.id, job });
+    }
+
+    /// Sends its output to `recorder`, beginning with what has arrived already.
+    pub fn record_to(&self, recorder: Arc<dyn Recorder>) {
+        let mut session = self.agent.0.session.lock();
+        let state = session.channel(self.id);
+        for (lane, inbox) in [Lane::Stdout, Lane::Stderr].into_iter().zip(&mut state.inboxes) {
+            state.recorded |= !inbox.bytes.is_empty();
+            recorder.output(lane, &std::mem::take(&mut inbox.bytes));
+        }
+        state.outcome.iter().for_each(|outcome| recorder.outcome(outcome));
+        state.recorder = Some(recorder);
+    }
+
+    /// How much input the guest has, which is where [`Self::write`] goes on. `None` if it takes no more.
+    pub async fn input_offset(&self) -> Result<Option<u64>> {
+        self.until(|session| {
+            let state = session.channel(self.id);
+            state.input_placed.then_some((!state.input_closed).then_some(state.input_sent))
+        })
+        .await
     }
 
     /// The next event. What arrived before the guest's end is still delivered. Cancel-safe.
@@ -179,7 +269,7 @@ impl Channel {
                     kept.drain(..kept.len().saturating_sub(keep));
                     self.consumed(lane, u64::MAX);
                 }
-                ChannelEvent::End => {}
+                ChannelEvent::End | ChannelEvent::Recorded => {}
                 ChannelEvent::Finished(outcome) => return Ok((outcome, lanes)),
             }
         }

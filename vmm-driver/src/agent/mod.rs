@@ -2,6 +2,7 @@
 
 mod channel;
 mod pump;
+mod rejoin;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,7 @@ use forkd_wire::{JobSpec, Reply, Request, ToGuest, Trouble};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-pub use channel::{Channel, ChannelEvent, Outcome};
+pub use channel::{Channel, ChannelEvent, Outcome, Recorder};
 pub(crate) use pump::Dialer;
 use session::Session;
 
@@ -48,9 +49,10 @@ pub struct Inherited {
 }
 
 impl Agent {
-    /// Opens a new session, in which the guest is called `hostname`. It starts out held.
-    pub(crate) fn new(dialer: Dialer, hostname: &str) -> Self {
-        let session = Mutex::new(Session::new(hostname));
+    /// Takes up `session`, or opens a new one in which the guest is called `hostname`. It starts out held.
+    pub(crate) fn new(dialer: Dialer, hostname: &str, session: Option<u64>) -> Self {
+        let session =
+            Mutex::new(session.map_or_else(|| Session::new(hostname), |id| Session::taken_up(hostname, id)));
         let agent = Self(Arc::new(Shared { session, pump: Notify::new(), progress: Notify::new() }));
         tokio::spawn(pump::run(agent.clone(), dialer));
         agent
@@ -75,6 +77,11 @@ impl Agent {
     /// Starts a job. The guest must be [ready](Self::ready).
     pub fn start(&self, job: JobSpec) -> Channel {
         self.open(|channel| ToGuest::Start { channel, job })
+    }
+
+    /// A channel for a job that is yet to [start](Channel::start).
+    pub fn channel(&self) -> Channel {
+        Channel::new(self.clone(), self.0.session.lock().open_channel())
     }
 
     /// Opens a tunnel to a TCP port in the guest.

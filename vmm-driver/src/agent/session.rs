@@ -13,6 +13,7 @@ use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
 use super::channel::{ChannelState, Outcome};
+use super::rejoin::Rejoining;
 
 /// A guest that keeps talking and leaves this much unacknowledged is broken.
 const MAX_BACKLOG: usize = 512 << 20;
@@ -22,7 +23,7 @@ type Waiter = oneshot::Sender<Result<Reply, Failure>>;
 
 pub(super) struct Session {
     link: HostLink,
-    id: u64,
+    pub id: u64,
     hostname: String,
     stream: Option<Arc<UnixStream>>,
     held: bool,
@@ -31,11 +32,16 @@ pub(super) struct Session {
     inherited: Option<Vec<RunningJob>>,
     /// From `Ready`.
     problems: Option<Vec<String>>,
-    channels: HashMap<ChannelId, ChannelState>,
+    pub channels: HashMap<ChannelId, ChannelState>,
     /// Whether an unfinished channel was dropped since the last farewell. The guest may not know yet.
     abandoned: bool,
     requests: HashMap<u64, Waiter>,
-    last_id: u64,
+    pub last_id: u64,
+    /// Until the first greeting of a session that was taken up.
+    pub rejoining: Option<Rejoining>,
+    /// The request whose reply will settle the channels in `doubtful`.
+    pub barrier: Option<u64>,
+    pub doubtful: Vec<ChannelId>,
     pub activity: u64,
     pub troubles: BTreeSet<Trouble>,
 }
@@ -55,8 +61,26 @@ impl Session {
             abandoned: false,
             requests: HashMap::new(),
             last_id: 0,
+            rejoining: None,
+            barrier: None,
+            doubtful: Vec::new(),
             activity: 0,
             troubles: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn taken_up(hostname: &str, id: u64) -> Self {
+        // Far above the ids of the session's earlier hosts, whose replies may yet arrive.
+        let last_id = u64::try_from(now().as_micros()).unwrap_or(0);
+        let (link, rejoining) = (HostLink::successor(), Some(Rejoining::default()));
+        Self {
+            link,
+            id,
+            last_id,
+            rejoining,
+            inherited: Some(Vec::new()),
+            abandoned: true,
+            ..Self::new(hostname)
         }
     }
 
@@ -113,16 +137,16 @@ impl Session {
     }
 
     pub(super) fn backlog(&self) -> usize {
-        self.link.backlog()
+        // Bulk data is not piled up for a guest that has yet to answer.
+        if self.rejoining.is_some() { usize::MAX } else { self.link.backlog() }
     }
 
     /// Greets the guest on a new connection.
     pub(super) fn dial(&mut self, stream: Arc<UnixStream>) {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let hello = Hello {
             version: VERSION,
             session: self.id,
-            unix_nanos: u64::try_from(now.as_nanos()).unwrap_or(u64::MAX),
+            unix_nanos: u64::try_from(now().as_nanos()).unwrap_or(u64::MAX),
             hostname: self.hostname.clone(),
             entropy: random(),
         };
@@ -131,8 +155,10 @@ impl Session {
     }
 
     pub(super) fn send(&mut self, message: &ToGuest) {
-        if self.ended.is_none() {
-            self.link.send(message);
+        match &mut self.rejoining {
+            _ if self.ended.is_some() => {}
+            Some(rejoining) => rejoining.deferred.push(message.clone()),
+            None => self.link.send(message),
         }
     }
 
@@ -153,7 +179,7 @@ impl Session {
         if self.ended.is_none() {
             self.last_id += 1;
             self.requests.insert(self.last_id, waiter);
-            self.link.send(&ToGuest::Request { id: self.last_id, request });
+            self.send(&ToGuest::Request { id: self.last_id, request });
         }
     }
 
@@ -195,11 +221,14 @@ impl Session {
     }
 
     fn welcome(&mut self, welcome: Welcome) -> Result<(), String> {
+        if welcome.jobs.len() > MAX_JOBS && (self.inherited.is_none() || self.rejoining.is_some()) {
+            return Err(format!("it claims {} running jobs", welcome.jobs.len()));
+        }
+        if let Some(rejoining) = self.rejoining.take() {
+            self.rejoin(rejoining, &welcome);
+        }
         if self.inherited.is_some() {
             return Ok(());
-        }
-        if welcome.jobs.len() > MAX_JOBS {
-            return Err(format!("it claims {} running jobs", welcome.jobs.len()));
         }
         for job in &welcome.jobs {
             if job.channel > u64::MAX / 2 || self.channels.contains_key(&job.channel) {
@@ -226,10 +255,10 @@ impl Session {
             ToHost::Credit { channel, limit } => on(channel, &mut |state| set(&mut state.input_limit, limit)),
             ToHost::InputClosed { channel } => on(channel, &mut |state| set(&mut state.input_closed, true)),
             ToHost::Exit { channel, status, cause } => {
-                on(channel, &mut |state| set(&mut state.outcome, Some(Outcome::Exit { status, cause })))
+                on(channel, &mut |state| finish(state, Outcome::Exit { status, cause }))
             }
             ToHost::Closed { channel, mut error } => {
-                on(channel, &mut |state| set(&mut state.outcome, Some(Outcome::Closed(error.take()))))
+                on(channel, &mut |state| finish(state, Outcome::Closed(error.take())))
             }
             ToHost::Ready { mut problems } => {
                 problems.truncate(MAX_PROBLEMS);
@@ -241,7 +270,9 @@ impl Session {
                 Ok(())
             }
             ToHost::Reply { id, result } => {
-                if let Some(waiter) = self.requests.remove(&id) {
+                if self.barrier == Some(id) {
+                    self.pass_barrier();
+                } else if let Some(waiter) = self.requests.remove(&id) {
                     let _ = waiter.send(result);
                 }
                 Ok(())
@@ -250,8 +281,17 @@ impl Session {
     }
 }
 
+fn now() -> std::time::Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
 fn set<T>(place: &mut T, value: T) -> Result<(), String> {
     *place = value;
+    Ok(())
+}
+
+fn finish(state: &mut ChannelState, outcome: Outcome) -> Result<(), String> {
+    state.finish(outcome);
     Ok(())
 }
 

@@ -40,9 +40,15 @@ impl Rig {
             bytes[..count].to_vec()
         });
         self.guest.receive(&mut &greeting[..]).unwrap().unwrap();
-        let job =
-            |channel: &ChannelId| RunningJob { channel: *channel, name: "job".into(), timeout_left_ms: None };
-        self.guest.answer(&Welcome { version: VERSION, jobs: claimed.iter().map(job).collect() }).unwrap();
+        let job = |channel: &ChannelId| RunningJob {
+            channel: *channel,
+            name: "job".into(),
+            timeout_left_ms: None,
+            input: None,
+        };
+        self.guest
+            .answer(&Welcome { version: VERSION, jobs: claimed.iter().map(job).collect(), last_started: 0 })
+            .unwrap();
         self.deliver()
     }
 

@@ -36,12 +36,11 @@ impl Region {
 pub(super) struct Mapping {
     space: AddressSpace,
     regions: Vec<Region>,
-    enabled: bool,
 }
 
 impl Mapping {
     pub(super) fn new(space: AddressSpace) -> Self {
-        Self { space, regions: Vec::new(), enabled: false }
+        Self { space, regions: Vec::new() }
     }
 
     /// Finds where process `pid` maps `file`, unless that is known.
@@ -58,10 +57,8 @@ impl Mapping {
     /// Starts tracking writes. This turns off fault-around, so it waits for the first capture.
     pub(super) fn track(&mut self) -> io::Result<()> {
         let userfaultfd = self.space.userfaultfd.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-        if !self.enabled {
-            kernel::enable(userfaultfd)?;
-            self.enabled = true;
-        }
+        // This fails if it was done before, perhaps by an earlier daemon. Every scan checks the mode.
+        let _ = kernel::enable(userfaultfd);
         self.regions.iter().try_for_each(|region| kernel::register(userfaultfd, region.addresses.clone()))
     }
 

@@ -69,6 +69,11 @@ impl Tracker {
         }
     }
 
+    /// For a machine that another process may have scanned.
+    pub(crate) fn distrust(&mut self) {
+        self.tracking = Tracking::Lost;
+    }
+
     fn located(&mut self) -> io::Result<&mut Mapping> {
         self.mapping.locate(self.pid, &self.file, self.size)?;
         Ok(&mut self.mapping)

@@ -85,6 +85,10 @@ impl Vm {
         let _ = self.gone.clone().changed().await;
     }
 
+    pub async fn is_paused(&self) -> bool {
+        self.control.lock().await.paused
+    }
+
     /// Pauses or resumes the guest. Must not be cancelled.
     pub async fn set_paused(&self, paused: bool) -> Result<()> {
         let mut control = self.control.lock().await;

@@ -1,4 +1,4 @@
-//! How a machine comes to run: by a boot, or from a snapshot.
+//! How a machine comes to run: by a boot, from a snapshot, or by adoption.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use crate::driver::{self, Origin, Plan};
 use crate::error::Step;
 use crate::memory::Tracker;
 use crate::process::{Launch, Launcher, Lent, OWN_DIR, Process, Restraints};
-use crate::{Agent, Console, Engine, Error, Result, Shape, Vmm};
+use crate::{Agent, Console, Engine, Error, Machine, Result, Shape, Vmm};
 
 /// Where and how machines run.
 #[derive(Clone)]
@@ -32,6 +32,8 @@ pub struct Tenancy {
     pub restraints: Restraints,
     /// See [`Launch::key`].
     pub key: Option<String>,
+    /// The guest is no fork, but goes on in this session. See [`Agent::pick_up`].
+    pub session: Option<u64>,
 }
 
 /// A VMM with a uid of its own must be able to read each.
@@ -110,9 +112,27 @@ impl Vm {
         };
         let process = site.launcher.launch(launch, tenancy.console.clone()).await.map_err(Error::Host)?;
         let _ = dir.keep();
+        let is_new = tenancy.session.is_none();
         let vm = Self::around(process, site.engine.vmm, plan.shape, (memory, plan.roots), tenancy)?;
         vm.ask(vm.control.lock().await.driver.start(plan, prepared.incoming)).await?;
-        vm.agent.hold(false);
+        vm.agent.hold(!is_new);
+        Ok(vm)
+    }
+
+    /// Takes over a restored machine from a process that may have died at any point. It is left as it
+    /// was found, with its agent held, until that is released or the guest resumed.
+    pub async fn adopt(
+        process: Process,
+        machine: &Machine,
+        memory: &Path,
+        roots: usize,
+        tenancy: Tenancy,
+    ) -> Result<Self> {
+        let vm = Self::around(process, machine.vmm, machine.shape, (memory.to_owned(), roots), tenancy)?;
+        vm.tracker.lock().await.distrust();
+        let mut control = vm.control.lock().await;
+        control.paused = !vm.ask(control.driver.take_over()).await?;
+        drop(control);
         Ok(vm)
     }
 
@@ -126,7 +146,7 @@ impl Vm {
     ) -> Result<Self> {
         let Process { pid, pidfd, dir, address_space, keepsakes, warden, ended } = process;
         let (driver, dialer) = driver::attach(vmm, &dir, keepsakes).inspect_err(|_| pidfd.kill())?;
-        let agent = Agent::new(dialer, &tenancy.name);
+        let agent = Agent::new(dialer, &tenancy.name, tenancy.session);
         let (alive, gone) = watch::channel(());
         let mourner = agent.clone();
         tokio::spawn(async move {

@@ -78,6 +78,8 @@ enum Phase {
 pub struct Link<SG, SM, RG, RM> {
     phase: Phase,
     answers: bool,
+    /// Whether the counts of sent, and of received, messages are still to be learnt from the peer.
+    unknown: (bool, bool),
     deframer: Deframer,
     /// Messages received so far, and their bytes since the peer was last told.
     received: u64,
@@ -94,6 +96,12 @@ pub struct Link<SG, SM, RG, RM> {
 impl HostLink {
     pub fn host() -> Self {
         Self::new(false, MAX_CHUNK + FRAME_SLACK / 4)
+    }
+
+    /// A link that takes the place of one whose state is lost. It receives all that the guest has not
+    /// had acknowledged. Nothing may be sent before the first greeting.
+    pub fn successor() -> Self {
+        Self { unknown: (true, true), ..Self::host() }
     }
 
     /// Starts a new connection. `nonce` must differ from that of every earlier one to this guest,
@@ -141,6 +149,7 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
         Self {
             phase: Phase::Down,
             answers,
+            unknown: (false, false),
             deframer: Deframer::new(frame_limit),
             received: 0,
             unreported: 0,
@@ -176,10 +185,16 @@ impl<SG: Serialize, SM: Serialize, RG: DeserializeOwned, RM: DeserializeOwned> L
                 (Frame::Greeting { nonce, received, greeting }, phase)
                     if phase == Phase::Dialled { nonce } =>
                 {
+                    if std::mem::take(&mut self.unknown.0) {
+                        self.acknowledged = received.min(u64::MAX / 2);
+                    }
                     self.resume(received)?;
                     return Ok(Some(Received::Greeting(greeting)));
                 }
                 (Frame::Message { number, received, message }, Phase::Up | Phase::Leaving) => {
+                    if std::mem::take(&mut self.unknown.1) {
+                        self.received = number.min(u64::MAX / 2);
+                    }
                     if number != self.received {
                         return Err(LinkError::OutOfOrder { expected: self.received, got: number });
                     }

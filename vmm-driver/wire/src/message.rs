@@ -43,6 +43,8 @@ pub struct Welcome {
     pub version: u32,
     /// Every job whose `Exit` is still to be sent.
     pub jobs: Vec<RunningJob>,
+    /// The channel of the session's latest `Start`, or 0. The host picks them in rising order.
+    pub last_started: ChannelId,
 }
 
 /// A job that a fork inherits.
@@ -51,6 +53,16 @@ pub struct RunningJob {
     pub channel: ChannelId,
     pub name: String,
     pub timeout_left_ms: Option<u64>,
+    /// Absent once it takes no more.
+    pub input: Option<InputState>,
+}
+
+/// How far a stream into the guest has got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputState {
+    pub received: u64,
+    /// As in the latest `Credit`.
+    pub limit: u64,
 }
 
 /// A stream out of the guest. Terminals and tunnels use only `Stdout`.
@@ -235,6 +247,9 @@ pub enum Request {
     /// Caps the processes and threads of all jobs together. Answered with `Done`.
     LimitTasks(Option<u64>),
     File(FileRequest),
+    /// From a host that has taken the session over: closes tunnels and file handles, which died with
+    /// their owners. Answered with `Done`.
+    Rejoin,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,12 +1,12 @@
 //! How a job ends.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The status of a job that forkd, not the job's own code, made fail.
 pub(crate) const FAILED: u8 = 125;
 pub(crate) const TIMED_OUT: u8 = 124;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reason {
     Exited,

@@ -1,31 +1,36 @@
 //! One job, from its settings to its end.
 
 mod ending;
+mod revival;
+mod running;
 mod streams;
+mod tape;
 
-use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use forkd_store::Name;
-use forkd_vmm::wire::{ByteBuf, JobSpec, Lane, Program, Terminal, TerminalSize};
-use forkd_vmm::{Agent, Channel};
+use forkd_vmm::Channel;
+use forkd_vmm::wire::{ByteBuf, Lane, Program, Terminal, TerminalSize};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use ending::FAILED;
 pub(super) use ending::{Ending, Reason, TIMED_OUT};
 pub(crate) use streams::OutputReader;
+pub(super) use streams::Verdict;
+pub(super) use tape::Tape;
 
-use super::spool::{Quota, Spool};
-use super::{Id, new_id, unix_ms};
-use crate::access::Caller;
+use super::journal::{Ended, JobRecord, Made, Started};
+use super::{Id, from_unix_ms, new_id, unix_ms};
 use crate::error::{Result, error};
 use crate::settings::{Setting, Settings};
 
 /// Which file a job's program is written to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum ProgramKind {
     Exec,
     Eval,
@@ -34,17 +39,18 @@ pub(crate) enum ProgramKind {
 }
 
 impl ProgramKind {
-    /// `None` if there is nothing to run.
-    pub(super) fn program(self, text: Vec<u8>) -> Option<Program> {
-        if text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).trim_ascii().is_empty() {
-            return None;
-        }
+    /// Whether there is nothing to run in `text`.
+    pub(super) fn is_blank(text: &[u8]) -> bool {
+        text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii().is_empty()
+    }
+
+    fn program(self, text: &[u8]) -> Program {
         let arguments = |text: &[u8]| text.split(|byte| *byte == 0).map(ByteBuf::from).collect();
-        Some(match self {
-            Self::Exec => Program::Script(text.into()),
-            Self::Eval => Program::Eval(text.into()),
-            Self::Argv => Program::Command(arguments(text.strip_suffix(&[0]).unwrap_or(&text))),
-        })
+        match self {
+            Self::Exec => Program::Script(ByteBuf::from(text)),
+            Self::Eval => Program::Eval(ByteBuf::from(text)),
+            Self::Argv => Program::Command(arguments(text.strip_suffix(&[0]).unwrap_or(text))),
+        }
     }
 }
 
@@ -53,13 +59,11 @@ enum Stage {
     New(Vec<Setting>),
     /// Its program is being written.
     Opened,
-    Queued(Program),
+    Queued,
     Running(Arc<Channel>),
-    Done {
-        status: u8,
-        reason: Reason,
-        at: SystemTime,
-    },
+    /// Started, in a guest to which there is no connection.
+    Away,
+    Done(Ended),
 }
 
 #[derive(Default)]
@@ -71,79 +75,79 @@ struct Setup {
     stream: bool,
     claimed: [bool; 2],
     stdin_opened: bool,
-    /// Who wrote its program. An inherited job has nobody.
-    submitter: Option<Caller>,
-    started: Option<SystemTime>,
+    /// Kept to the end, in case it turns out never to have reached the guest.
+    program: Option<(ProgramKind, Vec<u8>)>,
+    started: Option<Started>,
+    /// The user who wrote its program. An inherited job has nobody.
+    submitter: Option<u32>,
 }
 
 pub(crate) struct Job {
     pub id: Id,
     pub name: Name,
     pub created: SystemTime,
-    stage: watch::Sender<Stage>,
+    pub(super) tape: Arc<Tape>,
     setup: Mutex<Setup>,
-    input: Spool,
-    output: [Spool; 2],
+    stage: watch::Sender<Stage>,
 }
 
 impl Job {
-    pub(super) fn new(name: Name, spool_dir: &Path, quota: &Arc<Quota>) -> Arc<Self> {
-        let id = new_id();
-        let spool = |stream| Spool::new(spool_dir.join(format!("{id}.{stream}")), quota.clone());
-        Arc::new(Self {
-            id,
-            name,
-            created: SystemTime::now(),
-            stage: watch::Sender::new(Stage::New(Vec::new())),
-            setup: Mutex::default(),
-            input: spool("stdin"),
-            output: [spool("stdout"), spool("stderr")],
-        })
+    pub(super) fn new(name: Name, tape: Tape) -> Result<Arc<Self>> {
+        let created = SystemTime::now();
+        let made = Some(Made { name: name.clone(), unix_ms: unix_ms(created) });
+        tape.commit(|| JobRecord { made, ..JobRecord::default() })?;
+        Ok(Self::with(name, created, tape, Stage::New(Vec::new()), Setup::default()))
+    }
+
+    fn with(name: Name, created: SystemTime, tape: Tape, stage: Stage, setup: Setup) -> Arc<Self> {
+        let (tape, stage, setup) = (Arc::new(tape), watch::Sender::new(stage), Mutex::new(setup));
+        Arc::new(Self { id: new_id(), name, created, tape, stage, setup })
     }
 
     pub(crate) fn state(&self) -> &'static str {
         match *self.stage.borrow() {
             Stage::New(_) | Stage::Opened => "new",
-            Stage::Queued(_) => "queued",
-            Stage::Running(_) => "running",
-            Stage::Done { .. } => "done",
+            Stage::Queued => "queued",
+            Stage::Running(_) | Stage::Away => "running",
+            Stage::Done(_) => "done",
         }
     }
 
     pub(crate) fn info(&self) -> Value {
-        let done = match *self.stage.borrow() {
-            Stage::Done { status, reason, at } => Some((status, reason, at)),
-            _ => None,
-        };
+        let done = self.done();
         let Setup { started, submitter, .. } = *self.setup.lock();
         json!({
             "name": self.name,
             "state": self.state(),
-            "submitter": submitter.map(|caller| caller.uid),
-            "exit": done.map(|(status, ..)| status),
-            "reason": done.map(|(_, reason, _)| reason),
+            "submitter": submitter,
+            "exit": done.map(|ended| ended.status),
+            "reason": done.map(|ended| ended.reason),
             "stdout_bytes": self.output_len(Lane::Stdout),
             "stderr_bytes": self.output_len(Lane::Stderr),
-            "started_unix_ms": started.map(unix_ms),
-            "ended_unix_ms": done.map(|(.., at)| unix_ms(at)),
+            "started_unix_ms": started.map(|started| started.unix_ms),
+            "ended_unix_ms": done.map(|ended| ended.unix_ms),
         })
     }
 
+    fn done(&self) -> Option<Ended> {
+        if let Stage::Done(ended) = *self.stage.borrow() { Some(ended) } else { None }
+    }
+
     pub(crate) fn ended(&self) -> Option<SystemTime> {
-        if let Stage::Done { at, .. } = *self.stage.borrow() { Some(at) } else { None }
+        self.done().map(|ended| from_unix_ms(ended.unix_ms))
     }
 
     pub(crate) fn output_len(&self, lane: Lane) -> u64 {
-        self.output[lane as usize].extent().len
+        self.tape.output[lane as usize].extent().len
     }
 
     pub(crate) fn status(&self) -> Option<u8> {
-        if let Stage::Done { status, .. } = *self.stage.borrow() { Some(status) } else { None }
+        self.done().map(|ended| ended.status)
     }
 
     /// Waits for the end, and gives the status.
     pub(crate) async fn exit(&self) -> u8 {
-        let _ = self.stage.subscribe().wait_for(|stage| matches!(stage, Stage::Done { .. })).await;
+        let _ = self.stage.subscribe().wait_for(|stage| matches!(stage, Stage::Done(_))).await;
         self.status().unwrap_or(FAILED)
     }
 
@@ -152,7 +156,7 @@ impl Job {
     }
 
     pub(super) fn is_queued(&self) -> bool {
-        matches!(*self.stage.borrow(), Stage::Queued(_))
+        matches!(*self.stage.borrow(), Stage::Queued)
     }
 
     /// The settings that it has, or would have if it were opened under `inherited`.
@@ -182,11 +186,15 @@ impl Job {
                 own.push(setting);
             }
             Ok(())
-        })
+        })?;
+        self.note_setup();
+        Ok(())
     }
 
     pub(super) fn set_terminal(&self, terminal: Terminal) -> Result<()> {
-        self.while_new(|_| Ok(())).map(|()| self.setup.lock().terminal = Some(terminal))
+        self.while_new(|_| Ok(()))
+            .map(|()| self.setup.lock().terminal = Some(terminal))
+            .map(|()| self.note_setup())
     }
 
     pub(super) fn set_streaming(&self) -> Result<()> {
@@ -208,63 +216,7 @@ impl Job {
             Ok(())
         })?;
         self.setup.lock().settings = settings;
+        self.note_setup();
         Ok(())
-    }
-
-    pub(super) fn queue(&self, submitter: Caller, program: Program) {
-        self.setup.lock().submitter = Some(submitter);
-        self.stage.send_modify(|stage| {
-            if let Stage::Opened = stage {
-                *stage = Stage::Queued(program);
-            }
-        });
-    }
-
-    /// Sends a queued job to the guest, and gives its channel and timeout.
-    pub(super) fn start(&self, agent: &Agent) -> Option<(Arc<Channel>, Option<Duration>)> {
-        let mut setup = self.setup.lock();
-        self.stage.send_modify(|stage| {
-            *stage = match std::mem::replace(stage, Stage::Opened) {
-                Stage::Queued(program) => {
-                    let job = setup.settings.job(self.name.as_str(), program);
-                    let job = JobSpec { stdin: setup.stdin_opened, terminal: setup.terminal, ..job };
-                    Stage::Running(Arc::new(agent.start(job)))
-                }
-                other => other,
-            };
-        });
-        setup.started = Some(SystemTime::now());
-        if !setup.stdin_opened {
-            self.input.close();
-        }
-        Some((self.channel()?, setup.settings.timeout))
-    }
-
-    /// Takes over a job that is already running in a forked guest.
-    pub(super) fn continue_on(&self, channel: Arc<Channel>) {
-        self.setup.lock().started = Some(self.created);
-        self.input.close();
-        self.stage.send_replace(Stage::Running(channel));
-    }
-
-    /// Ends the job, unless it has ended. If it still runs in the guest, it is killed.
-    pub(super) fn end(&self, ending: Ending) {
-        let Ending { status, reason, message } = ending;
-        if self.status().is_some() {
-            return;
-        }
-        if let Some(channel) = self.channel().filter(|channel| !channel.is_finished()) {
-            channel.abandon();
-        }
-        if let Some(message) = message {
-            // If the disk is too full for this, `reason` still tells.
-            let _ =
-                self.output[Lane::Stderr as usize].append_anyway(format!("forkd: {message}\n").as_bytes());
-        }
-        self.stage.send_modify(|stage| {
-            self.output.iter().chain([&self.input]).for_each(Spool::close);
-            *stage = Stage::Done { status, reason, at: SystemTime::now() };
-        });
-        self.input.consume(self.input.extent().len);
     }
 }

@@ -2,89 +2,92 @@
 
 use std::sync::Arc;
 
-use forkd_vmm::wire::{ExitCause, Lane, WINDOW};
+use forkd_vmm::wire::{Lane, MAX_CHUNK, WINDOW};
 use forkd_vmm::{Channel, ChannelEvent, Outcome};
 
-use super::{Ending, Job, Reason, Stage};
+use super::{Ending, Job, Stage};
 use crate::error::{Result, error};
 
+/// What became of a job's time on one channel.
+pub(in crate::runtime) enum Verdict {
+    Ended(Ending),
+    NeverStarted,
+    GuestGone,
+}
+
 impl Job {
-    /// Spools the output until the job ends. Gives `None` if the guest ends first.
-    pub(in crate::runtime) async fn collect(&self, channel: &Channel) -> Option<Ending> {
+    /// Lets the guest send more as its output is spooled, until there will be no more.
+    pub(in crate::runtime) async fn collect(&self, channel: &Channel) -> Verdict {
         let streams = self.setup.lock().stream;
         loop {
-            match channel.next().await.ok()? {
-                ChannelEvent::Data(lane, bytes) => {
-                    let spool = &self.output[lane as usize];
-                    if let Err(error) = spool.append(&bytes) {
-                        return Some(Ending::failed(
-                            Reason::OutputLimit,
-                            &format!("the job was stopped: {error}"),
-                        ));
-                    }
-                    if !streams {
-                        channel.consumed(lane, spool.extent().len);
-                    }
-                }
-                ChannelEvent::End => {}
-                ChannelEvent::Finished(Outcome::Exit { status, cause }) => {
-                    let reason = match cause {
-                        ExitCause::Exited => Reason::Exited,
-                        ExitCause::Signal => Reason::Signal,
-                        ExitCause::Timeout => Reason::Timeout,
-                        ExitCause::OutOfMemory => Reason::Oom,
-                    };
-                    return Some(Ending { status, reason, message: None });
-                }
-                ChannelEvent::Finished(Outcome::Closed(_)) => {
-                    return Some(Ending::failed(Reason::SandboxFailed, "the guest gave the job no status"));
-                }
+            let event = channel.next().await;
+            if let Some(ended) = self.tape.ended() {
+                return Verdict::Ended(Ending { status: ended.status, reason: ended.reason, message: None });
+            }
+            match event {
+                Ok(ChannelEvent::Finished(Outcome::NeverStarted)) => return Verdict::NeverStarted,
+                Ok(_) if streams => {}
+                Ok(_) => [Lane::Stdout, Lane::Stderr]
+                    .into_iter()
+                    .for_each(|lane| channel.consumed(lane, self.output_len(lane))),
+                Err(_) => return Verdict::GuestGone,
             }
         }
     }
 
-    /// Sends the input to the guest, until either has had enough.
+    /// Sends the input to the guest, from where it has got to, until either has had enough.
     pub(in crate::runtime) async fn feed(&self, channel: &Channel) {
+        let input = &self.tape.input;
         if !self.setup.lock().stdin_opened {
             return;
         }
-        let mut offset = 0;
-        while let Ok(bytes) = self.input.read(offset, forkd_vmm::wire::MAX_CHUNK).await {
+        let mut offset = match channel.input_offset().await {
+            Ok(Some(offset)) => offset,
+            Ok(None) => return input.close(),
+            Err(_) => return,
+        };
+        input.rewind(offset);
+        while let Ok(bytes) = input.read(offset, MAX_CHUNK).await {
             match channel.write(&bytes).await {
                 Ok(count @ 1..) => offset += count as u64,
-                _ => break,
+                Ok(0) => break,
+                // The next guest may want the rest.
+                Err(_) => return,
             }
-            self.input.consume(offset);
+            input.consume(offset);
         }
-        self.input.close();
+        input.close();
         channel.end_input();
     }
 
     pub(crate) fn open_input(&self) -> Result<()> {
         let mut setup = self.setup.lock();
-        if setup.stdin_opened || self.input.extent().closed {
+        if setup.stdin_opened || self.tape.input.extent().closed {
             return Err(error!(EPIPE, "a job's stdin is opened once, before the job starts"));
         }
         setup.stdin_opened = true;
+        drop(setup);
+        self.note_setup();
         Ok(())
     }
 
     /// Waits until input would not pile up. Before the start it may, so that it can be written first.
     pub(crate) async fn input_wanted(&self) {
-        if matches!(*self.stage.borrow(), Stage::Queued(_) | Stage::Running(_)) {
-            self.input.when(|extent| extent.len - extent.floor < WINDOW).await;
+        if matches!(*self.stage.borrow(), Stage::Queued | Stage::Running(_) | Stage::Away) {
+            self.tape.input.when(|extent| extent.len - extent.floor < WINDOW).await;
         }
     }
 
     pub(crate) fn write_input(&self, bytes: &[u8]) -> Result<()> {
-        if self.input.extent().closed {
+        if self.tape.input.extent().closed {
             return Err(error!(EPIPE, "the job reads no more input"));
         }
-        self.input.append(bytes)
+        self.tape.input.append(bytes)
     }
 
     pub(crate) fn close_input(&self) {
-        self.input.close();
+        self.tape.input.close();
+        self.note_setup();
     }
 
     /// A streaming job's lane is consumed by its first reader that `may_consume`.
@@ -105,11 +108,11 @@ pub(crate) struct OutputReader {
 impl OutputReader {
     /// Waits until a read at `offset` would not.
     pub(crate) async fn ready(&self, offset: u64) {
-        self.job.output[self.lane as usize].when(|extent| extent.len > offset).await;
+        self.job.tape.output[self.lane as usize].when(|extent| extent.len > offset).await;
     }
 
     pub(crate) async fn read(&self, offset: u64, most: usize) -> Result<Vec<u8>> {
-        let spool = &self.job.output[self.lane as usize];
+        let spool = &self.job.tape.output[self.lane as usize];
         let bytes = spool.read(offset, most).await?;
         if self.consumes && !bytes.is_empty() {
             let end = offset + bytes.len() as u64;

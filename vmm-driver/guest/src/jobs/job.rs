@@ -159,7 +159,12 @@ impl Job {
     pub fn describe(&self) -> RunningJob {
         let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout_left_ms = left.map(|left| left.as_millis().try_into().unwrap_or(u64::MAX));
-        RunningJob { channel: self.channel, name: self.name.clone(), timeout_left_ms }
+        RunningJob {
+            channel: self.channel,
+            name: self.name.clone(),
+            timeout_left_ms,
+            input: self.input.describe(),
+        }
     }
 }
 

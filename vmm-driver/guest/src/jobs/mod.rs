@@ -27,6 +27,7 @@ const ENDING_SIGNALS: [i32; 5] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, lib
 #[derive(Default)]
 pub struct Jobs {
     pub evaluator: Evaluator,
+    pub last_started: ChannelId,
     table: BTreeMap<ChannelId, Job>,
     waiting: VecDeque<(ChannelId, JobSpec)>,
     spent_scripts: Vec<PrivateFile>,
@@ -42,6 +43,7 @@ impl Jobs {
         if self.table.contains_key(&channel) {
             return console::log(format_args!("ignored a second job on channel {channel}"));
         }
+        self.last_started = channel;
         let mut job = Job::new(channel, &spec);
         if !spec.stdin {
             job.input.end(link);
@@ -97,6 +99,7 @@ impl Jobs {
     /// Keeps, for a fork, the jobs that had started and are still wanted.
     pub fn enter_new_session(&mut self, guest: &mut Guest, link: &mut GuestLink) {
         self.waiting.clear();
+        self.last_started = 0;
         self.table.retain(|_, job| {
             if !job.abandoned {
                 return !matches!(job.stage, Stage::Waiting);
@@ -109,6 +112,7 @@ impl Jobs {
             false
         });
         for job in self.table.values_mut() {
+            self.last_started = job.channel;
             job.input.end(link);
             job.outlet_mut(Lane::Stdout).restart();
             job.outlet_mut(Lane::Stderr).restart();

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::os::fd::AsRawFd;
 
-use forkd_wire::{ChannelId, GuestLink, ToHost, WINDOW};
+use forkd_wire::{ChannelId, GuestLink, InputState, ToHost, WINDOW};
 use nix::poll::PollFlags;
 use nix::sys::socket::{Shutdown, shutdown};
 use nix::sys::termios::{SpecialCharacterIndices, tcgetattr};
@@ -86,6 +86,11 @@ impl Inlet {
     /// Drops the input at once, without a word to the host.
     pub fn close(&mut self) {
         (self.flow, self.sink, self.queue) = (Flow::Closed, None, VecDeque::new());
+    }
+
+    pub fn describe(&self) -> Option<InputState> {
+        let received = self.consumed + self.queue.len() as u64;
+        (self.flow == Flow::Open).then_some(InputState { received, limit: self.granted })
     }
 
     pub fn is_closed(&self) -> bool {

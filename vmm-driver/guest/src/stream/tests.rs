@@ -19,7 +19,7 @@ impl Pair {
             Hello { version: VERSION, session: 1, unix_nanos: 0, hostname: "a".into(), entropy: [0; 32] };
         host.dial(1, &hello);
         guest.receive(&mut host.outgoing()).unwrap();
-        guest.answer(&Welcome { version: VERSION, jobs: Vec::new() }).unwrap();
+        guest.answer(&Welcome { version: VERSION, jobs: Vec::new(), last_started: 0 }).unwrap();
         Self { guest, host }
     }
 

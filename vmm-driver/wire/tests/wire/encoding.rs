@@ -63,6 +63,9 @@ pub fn to_host() -> Vec<(ToHost, String)> {
         (exit(ExitCause::Timeout), "05 01 89 02"),
         (exit(ExitCause::OutOfMemory), "05 01 89 03"),
         (ToHost::Closed { channel: 1, error: Some(failure.clone()) }, "06 01 01 04 0161"),
+        (ToHost::Trouble(Trouble::Memory), "08 00"),
+        (ToHost::Trouble(Trouble::Tasks), "08 01"),
+        (ToHost::Trouble(Trouble::Disk), "08 02"),
         (reply(Err(failure)), "07 09 01 04 0161"),
         (reply(Ok(Reply::Done)), "07 09 00 00"),
         (reply(Ok(Reply::Bytes(bytes("a")))), "07 09 00 01 0161"),
@@ -116,6 +119,7 @@ fn messages_to_the_guest() {
         (request(Request::Configure(image)), "08 09 01 0101610162 010163 010164 010165"),
         (request(Request::LimitTasks(Some(2))), "08 09 02 0102"),
         (request(Request::File(FileRequest::Close { handle: 1 })), "08 09 03 08 01"),
+        (request(Request::Rejoin), "08 09 04"),
     ]);
     assert_pinned(vec![
         (Program::Command(vec![bytes("a")]), "01 01 0161"),
@@ -170,11 +174,16 @@ fn frames_and_greetings() {
     assert_eq!(hex(&greeting), format!("f5010007000102030168{}f502", "f500".repeat(32)));
 
     guest.receive(&mut &greeting[..]).unwrap();
-    let jobs = vec![RunningJob { channel: 4, name: "a".into(), timeout_left_ms: Some(5) }];
-    guest.answer(&Welcome { version: 1, jobs }).unwrap();
+    let jobs = vec![RunningJob {
+        channel: 4,
+        name: "a".into(),
+        timeout_left_ms: Some(5),
+        input: Some(InputState { received: 6, limit: 8 }),
+    }];
+    guest.answer(&Welcome { version: 1, jobs, last_started: 9 }).unwrap();
     guest.send(&ToHost::End { channel: 4 });
     let answer = take(&mut guest, usize::MAX);
-    assert_eq!(hex(&answer), concat!("f50100070001010401610105f502", "f5010100000204f502"));
+    assert_eq!(hex(&answer), concat!("f5010007000101040161010501060809f502", "f5010100000204f502"));
 
     guest.send(&ToHost::Data { channel: 4, lane: Lane::Stdout, offset: 0, bytes: vec![0; 1 << 16].into() });
     let mut input = &[answer, take(&mut guest, usize::MAX)].concat()[..];

@@ -14,7 +14,7 @@ pub fn hello(session: u64) -> Hello {
 }
 
 pub fn welcome() -> Welcome {
-    Welcome { version: VERSION, jobs: Vec::new() }
+    Welcome { version: VERSION, jobs: Vec::new(), last_started: 0 }
 }
 
 /// Takes up to `most` of the bytes that a link wants written.

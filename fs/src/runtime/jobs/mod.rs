@@ -1,15 +1,17 @@
 //! The jobs of one sandbox: its queue, and those that run beside it.
 
+mod handover;
+
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkd_store::Name;
-use forkd_vmm::{Agent, Channel, Inherited};
+use forkd_vmm::{Agent, Channel};
 use parking_lot::Mutex;
 
-use super::job::{Ending, Reason, TIMED_OUT};
+use super::job::{Ending, Reason, TIMED_OUT, Tape, Verdict};
+use super::journal::Journal;
 use super::spool::Quota;
 use super::{Id, Job, ProgramKind};
 use crate::access::Caller;
@@ -32,6 +34,7 @@ struct Table {
     /// All its jobs, oldest first.
     history: VecDeque<Arc<Job>>,
     last_number: u64,
+    last_serial: u64,
     /// Jobs beside the queue that wait for the guest.
     waiting: Vec<Arc<Job>>,
     /// Present while the guest runs.
@@ -51,7 +54,9 @@ pub(super) struct Activity {
 
 pub(crate) struct Jobs {
     table: Mutex<Table>,
-    spool_dir: Arc<Path>,
+    journal: Arc<Journal>,
+    /// Whether the sandbox could outlast this daemon.
+    lasting: bool,
     quota: Arc<Quota>,
 }
 
@@ -61,8 +66,8 @@ fn queue_number(name: &Name) -> Option<u64> {
 }
 
 impl Jobs {
-    pub(super) fn new(spool_dir: Arc<Path>, max_output_bytes: u64) -> Arc<Self> {
-        Arc::new(Self { table: Mutex::default(), spool_dir, quota: Quota::new(max_output_bytes) })
+    pub(super) fn new(journal: Arc<Journal>, lasting: bool, max_output_bytes: u64) -> Arc<Self> {
+        Arc::new(Self { table: Mutex::default(), journal, lasting, quota: Quota::new(max_output_bytes) })
     }
 
     pub(crate) fn get(&self, id: Id) -> Result<Arc<Job>> {
@@ -88,7 +93,7 @@ impl Jobs {
 
     pub(super) fn activity(&self) -> Activity {
         let table = self.table.lock();
-        Activity { running: table.by_id.values().any(|job| job.channel().is_some()), starts: table.starts }
+        Activity { running: table.by_id.values().any(|job| job.state() == "running"), starts: table.starts }
     }
 
     /// Makes the queue's next job, whose program is now being written.
@@ -101,20 +106,20 @@ impl Jobs {
             ));
         }
         let name = command::name(&(table.last_number + 1).to_string())?;
-        let job = self.add(&mut table, name)?;
+        let job = self.add(&mut table, name, true)?;
         job.open(settings)?;
         Ok(job)
     }
 
-    /// Makes a job that runs beside the queue.
-    pub(crate) fn create(&self, name: Name) -> Result<Arc<Job>> {
+    /// Makes a job that runs beside the queue. One that is `leased` goes when a `.clone` is closed.
+    pub(crate) fn create(&self, name: Name, leased: bool) -> Result<Arc<Job>> {
         if queue_number(&name).is_some() {
             return Err(error!(EINVAL, "names that are all digits belong to the queue; add a letter"));
         }
-        self.add(&mut self.table.lock(), name)
+        self.add(&mut self.table.lock(), name, !leased)
     }
 
-    fn add(&self, table: &mut Table, name: Name) -> Result<Arc<Job>> {
+    fn add(&self, table: &mut Table, name: Name, lasting: bool) -> Result<Arc<Job>> {
         if let Some(why) = &table.closed {
             return Err(error!(EIO, "{why}"));
         } else if table.by_name.contains_key(&name) {
@@ -122,18 +127,12 @@ impl Jobs {
         } else if table.by_id.len() >= MAX_JOBS {
             return Err(error!(EAGAIN, "the sandbox has {MAX_JOBS} jobs; remove finished ones"));
         }
-        let job = Job::new(name.clone(), &self.spool_dir, &self.quota);
-        if let Some(number) = queue_number(&name) {
-            table.last_number = table.last_number.max(number);
-            table.queue.push_back(job.clone());
-            table.history.push_back(job.clone());
-            while table.history.len() > QUEUE_LENGTH && table.history[0].status().is_some() {
-                let oldest = table.history[0].clone();
-                table.forget(&oldest);
-            }
-        }
-        table.by_name.insert(name, job.id);
-        table.by_id.insert(job.id, job.clone());
+        table.last_serial += 1;
+        let job = Job::new(
+            name,
+            Tape::new(&self.journal, table.last_serial, &self.quota, lasting && self.lasting),
+        )?;
+        table.insert(&job);
         Ok(job)
     }
 
@@ -147,22 +146,31 @@ impl Jobs {
         text: Result<Vec<u8>>,
     ) {
         let mut table = self.table.lock();
-        match text.map(|text| kind.program(text)) {
-            Ok(Some(program)) => job.queue(caller, program),
-            Ok(None) => {
+        match text {
+            Ok(text) if !ProgramKind::is_blank(&text) => job.queue(caller, kind, text),
+            Ok(_) => {
                 job.end(Ending::failed(Reason::Empty, "nothing was written, so there is nothing to run"))
             }
             Err(error) => job.end(Ending::failed(Reason::Empty, &format!("nothing was run: {error}"))),
         }
+        self.line_up(&mut table, job);
+    }
+
+    fn line_up(self: &Arc<Self>, table: &mut Table, job: &Arc<Job>) {
         if queue_number(&job.name).is_none() {
             table.waiting.push(job.clone());
         }
-        self.dispatch(&mut table);
+        self.dispatch(table);
     }
 
     fn dispatch(self: &Arc<Self>, table: &mut Table) {
+        while self.start_due(table) {}
+    }
+
+    /// Says whether the queue's first job could not be started, so that the next is due.
+    fn start_due(self: &Arc<Self>, table: &mut Table) -> bool {
         table.queue.retain(|job| job.status().is_none());
-        let Some(agent) = &table.agent else { return };
+        let Some(agent) = &table.agent else { return false };
         let due = table.queue.front().cloned().into_iter().chain(table.waiting.drain(..));
         for job in due.filter(|job| job.is_queued()) {
             if let Some((channel, timeout)) = job.start(agent) {
@@ -170,6 +178,7 @@ impl Jobs {
                 tokio::spawn(self.clone().attend(job, channel, timeout));
             }
         }
+        table.queue.front().is_some_and(|job| job.status().is_some())
     }
 
     /// Moves a running job's streams until it ends.
@@ -178,15 +187,21 @@ impl Jobs {
             job.feed(&channel).await;
             std::future::pending().await
         };
-        let ending = tokio::select! {
-            ending = job.collect(&channel) => ending,
-            ending = self.overrule(timeout) => Some(ending),
-            _ = job.exit() => None,
+        let verdict = tokio::select! {
+            verdict = job.collect(&channel) => verdict,
+            ending = self.overrule(timeout) => Verdict::Ended(ending),
+            _ = job.exit() => return,
             never = feed => never,
         };
-        // When the guest has died, the sandbox ends its jobs.
-        if let Some(ending) = ending {
-            self.end(&job, ending);
+        match verdict {
+            Verdict::Ended(ending) => self.end(&job, ending),
+            Verdict::NeverStarted => {
+                let mut table = self.table.lock();
+                job.requeue();
+                self.line_up(&mut table, &job);
+            }
+            // The sandbox ends its jobs, or keeps them for the next guest.
+            Verdict::GuestGone => {}
         }
     }
 
@@ -232,71 +247,28 @@ impl Jobs {
         table.forget(job);
         self.dispatch(&mut table);
     }
-
-    /// Lets jobs start on `agent`, or with `None` holds them back.
-    pub(super) fn set_agent(self: &Arc<Self>, agent: Option<Agent>) {
-        let mut table = self.table.lock();
-        table.pauses += 1;
-        table.agent = agent;
-        self.dispatch(&mut table);
-    }
-
-    /// Opens the table to a new guest, and lists the jobs that are running in it.
-    pub(super) fn inherit(self: &Arc<Self>, inherited: Vec<Inherited>) {
-        let mut table = self.table.lock();
-        table.closed = None;
-        for Inherited { name, timeout_left_ms, channel } in inherited {
-            let name = table.vacant_name(&name);
-            let Ok(job) = self.add(&mut table, name) else { continue };
-            if queue_number(&job.name).is_some() {
-                table.queue.rotate_right(1);
-            }
-            let channel = Arc::new(channel);
-            job.continue_on(channel.clone());
-            tokio::spawn(self.clone().attend(job, channel, timeout_left_ms.map(Duration::from_millis)));
-        }
-    }
-
-    /// Ends every unfinished job with 125.
-    pub(super) fn end_all(&self, reason: Reason, message: &str) {
-        let mut table = self.table.lock();
-        table.by_id.values().for_each(|job| job.end(Ending::failed(reason, message)));
-        (table.agent, table.queue, table.waiting) = (None, VecDeque::new(), Vec::new());
-    }
-
-    /// The same, and refuses new jobs with `message`.
-    pub(super) fn close(&self, reason: Reason, message: &str) {
-        self.table.lock().closed = Some(message.to_owned());
-        self.end_all(reason, message);
-    }
-
-    /// Frees the output, except what is still being read.
-    pub(super) fn forget_all(&self) {
-        let mut table = self.table.lock();
-        (table.by_id, table.by_name, table.history) = Default::default();
-    }
 }
 
 impl Table {
+    fn insert(&mut self, job: &Arc<Job>) {
+        if let Some(number) = queue_number(&job.name) {
+            self.last_number = self.last_number.max(number);
+            self.queue.push_back(job.clone());
+            self.history.push_back(job.clone());
+            while self.history.len() > QUEUE_LENGTH && self.history[0].status().is_some() {
+                let oldest = self.history[0].clone();
+                self.forget(&oldest);
+            }
+        }
+        self.by_name.insert(job.name.clone(), job.id);
+        self.by_id.insert(job.id, job.clone());
+    }
+
     fn forget(&mut self, job: &Job) {
         if self.by_id.remove(&job.id).is_some() {
             self.by_name.remove(&job.name);
             self.history.retain(|other| other.id != job.id);
+            job.tape.forget();
         }
-    }
-
-    /// The name that a guest claims for a job, or the nearest that is valid and free. After a
-    /// restore, the old job of that name keeps its output.
-    fn vacant_name(&self, claimed: &str) -> Name {
-        let claimed = command::name(claimed).ok();
-        let alternatives =
-            (1..).filter_map(|nth| match claimed.as_ref().map(|name| (name, queue_number(name))) {
-                Some((_, Some(_))) => (self.last_number + nth).to_string().parse().ok(),
-                Some((name, None)) => format!("{:.48}.{nth}", name.as_str()).parse().ok(),
-                None => format!("inherited.{nth}").parse().ok(),
-            });
-        let countable = |name: &Name| queue_number(name).is_none_or(|number| number < u64::MAX / 2);
-        let mut candidates = claimed.clone().filter(countable).into_iter().chain(alternatives);
-        candidates.find(|name| !self.by_name.contains_key(name)).expect("the alternatives never end")
     }
 }
