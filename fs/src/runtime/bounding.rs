@@ -28,7 +28,7 @@ impl Guest {
 pub(super) fn describe(trouble: Trouble) -> &'static str {
     match trouble {
         Trouble::Memory => "the guest ran out of memory and killed a process; bake with more --memory",
-        Trouble::Tasks => "the guest reached its pids limit and refused a fork; raise `pids`",
+        Trouble::Tasks => "the guest has too many processes and refused a fork; raise `pids` if it is set",
         Trouble::Disk => "the guest's disk is full; its files live in its RAM, so bake with more --memory",
     }
 }

@@ -107,12 +107,17 @@ impl Cgroups {
         set(EVERYTHING, "memory.max", &memory.to_string())?;
         set(EVERYTHING, "cgroup.subtree_control", "+pids")?;
         set(AGENT, "cgroup.procs", "1")?;
-        Ok(Self::default())
+        let cgroups = Self::default();
+        cgroups.limit_tasks(None).step("limit the number of processes")?;
+        Ok(cgroups)
     }
 
+    /// Jobs always stop short of the kernel's own limits, where a refused fork would go unreported.
     pub fn limit_tasks(&self, limit: Option<u64>) -> io::Result<()> {
-        // The kernel refuses a figure above the number of process ids.
-        let limit = limit.filter(|&limit| limit < 1 << 22);
+        let kernels = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok();
+        let ceilings =
+            ["threads-max", "pid_max"].into_iter().filter_map(kernels).map(|most: u64| most / 8 * 7);
+        let limit = ceilings.chain(limit).min();
         fs::write(format!("{JOBS}/pids.max"), limit.map_or("max".into(), |limit| limit.to_string()))
     }
 
