@@ -1,6 +1,5 @@
 //! Unmodified Firecracker, on KVM.
 
-use std::fs;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -20,6 +19,7 @@ use crate::process::OWN_DIR;
 use crate::{Error, Result};
 
 const API: &str = "run/api";
+const INCOMING: &str = "run/incoming";
 const VSOCK: &str = "run/vsock";
 
 /// Firecracker cannot be asked for the devices alone. But it writes their state before it opens the
@@ -34,16 +34,13 @@ struct Firecracker {
     saved_since_pause: bool,
 }
 
-pub(super) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
-    if let Origin::Snapshot { device_state } = plan.origin {
-        fs::write(plan.dir.join(STATE), device_state).step("write the device state")?;
-    }
-    Ok(Prepared {
+pub(super) fn prepare() -> Prepared {
+    Prepared {
         args: ["--api-sock", API, "--level", "Off"].map(Into::into).into(),
         descriptors: Vec::new(),
         keepsakes: Vec::new(),
         incoming: None,
-    })
+    }
 }
 
 pub(super) fn attach(dir: &Path) -> (Box<dyn Driver>, Dialer) {
@@ -106,12 +103,13 @@ impl Firecracker {
 #[async_trait]
 impl Driver for Firecracker {
     async fn start(&mut self, plan: Plan<'_>, _: Option<UnixStream>) -> Result<()> {
-        if let Origin::Boot { .. } = plan.origin {
-            return self.boot(plan).await;
-        }
+        let Origin::Snapshot { device_state } = plan.origin else { return self.boot(plan).await };
+        let incoming = self.dir.join(INCOMING);
+        own_files::write(&incoming, device_state).step("write the device state")?;
         let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
-        let load = json!({ "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true });
-        self.call("PUT", "/snapshot/load", load).await
+        let load = json!({ "snapshot_path": INCOMING, "mem_backend": memory, "resume_vm": true });
+        self.call("PUT", "/snapshot/load", load).await?;
+        std::fs::remove_file(incoming).step("remove the device state")
     }
 
     async fn take_over(&mut self) -> Result<bool> {
@@ -120,9 +118,10 @@ impl Driver for Firecracker {
 
     async fn limit_reads(&mut self, roots: usize, rate: Option<u64>) -> Result<()> {
         // Disks cannot share a bucket here, so each gets a part. One of size 0 is no limit.
-        let size = rate.map_or(0, |rate| rate.div_ceil(roots as u64));
+        // After a rest a bucket can be drained twice, so half a second's worth makes a burst of one.
+        let size = rate.map_or(0, |rate| rate.div_ceil(2 * roots as u64));
         for name in (0..roots).map(disk_name) {
-            let drive = json!({ "drive_id": name, "rate_limiter": { "bandwidth": { "size": size, "refill_time": 1000 } } });
+            let drive = json!({ "drive_id": name, "rate_limiter": { "bandwidth": { "size": size, "refill_time": 500 } } });
             self.call("PATCH", &format!("/drives/{name}"), drive).await?;
         }
         Ok(())

@@ -78,7 +78,7 @@ pub(crate) trait Driver: Send + Sync {
 
 pub(crate) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
     match plan.engine.vmm {
-        Vmm::Firecracker => firecracker::prepare(plan),
+        Vmm::Firecracker => Ok(firecracker::prepare()),
         Vmm::Qemu => qemu::prepare(plan),
     }
 }

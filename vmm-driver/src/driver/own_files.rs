@@ -1,10 +1,10 @@
 //! The files that a VMM makes. One that its guest has taken over could leave a link in their place,
 //! for forkd to follow with its own rights.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use tokio::net::UnixStream;
@@ -25,6 +25,13 @@ pub(crate) async fn connect(socket: &Path) -> io::Result<UnixStream> {
         return Err(io::Error::other("it is not a socket"));
     }
     UnixStream::connect(format!("/proc/self/fd/{}", found.as_raw_fd())).await
+}
+
+/// Makes a file for the VMM to read, whatever its uid.
+pub(super) fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.set_permissions(Permissions::from_mode(0o444))?;
+    file.write_all(contents)
 }
 
 pub(super) fn read_state(dir: &Path) -> Result<Vec<u8>> {
@@ -54,6 +61,7 @@ mod tests {
         std::fs::write(at("secret"), "text").unwrap();
         symlink(at("secret"), at(STATE)).unwrap();
         assert!(read_state(dir.path()).is_err());
+        assert!(write(&at(STATE), b"other").is_err());
 
         let _listener = tokio::net::UnixListener::bind(at("socket")).unwrap();
         symlink(at("socket"), at("link")).unwrap();

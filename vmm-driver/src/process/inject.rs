@@ -9,7 +9,7 @@ use std::os::fd::{OwnedFd, RawFd};
 
 use nix::sys::ptrace;
 use nix::sys::signal::Signal;
-use nix::sys::wait::{WaitStatus, waitpid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use super::PidFd;
@@ -45,9 +45,10 @@ pub(super) fn take_userfaultfd(pid: Pid, pidfd: &PidFd) -> io::Result<Option<Own
     Ok(taken)
 }
 
+/// A process that has died is left for the caller to reap, so that its id is not reused before then.
 fn await_trap(pid: Pid) -> io::Result<()> {
-    match waitpid(pid, None)? {
-        WaitStatus::Stopped(_, Signal::SIGTRAP) => Ok(()),
+    match waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WSTOPPED | WaitPidFlag::WNOWAIT)? {
+        WaitStatus::PtraceEvent(_, Signal::SIGTRAP, 0) => Ok(()),
         other => Err(io::Error::other(format!("the VMM did not stop as expected: {other:?}"))),
     }
 }

@@ -28,7 +28,8 @@ pub use pidfd::PidFd;
 
 use crate::{Console, Engine};
 
-/// The one directory that a VMM may write, in [`Launch::dir`].
+/// The one directory that a VMM may write, in [`Launch::dir`]. It starts empty. A jail replaces it
+/// with a link to a small filesystem of the VMM's own.
 pub(crate) const OWN_DIR: &str = "run";
 
 /// A VMM to start.

@@ -39,7 +39,7 @@ const ALLOWED: &[libc::c_long] = {
         SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_rt_sigpending,
         SYS_sigaltstack, SYS_signalfd4, SYS_tkill, SYS_tgkill,
         // The process itself
-        SYS_execve, SYS_exit, SYS_exit_group, SYS_arch_prctl, SYS_prctl, SYS_seccomp, SYS_set_tid_address,
+        SYS_execve, SYS_exit, SYS_exit_group, SYS_arch_prctl, SYS_seccomp, SYS_set_tid_address,
         SYS_set_robust_list, SYS_rseq, SYS_sched_yield, SYS_sched_getaffinity, SYS_getcpu, SYS_getpid, SYS_gettid,
         SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_getrlimit,
         SYS_prlimit64, SYS_getrusage, SYS_getrandom, SYS_uname, SYS_sysinfo,
@@ -67,6 +67,8 @@ static CONFINING: LazyLock<BpfProgram> = LazyLock::new(|| {
     let kind = libc::CLONE_THREAD | libc::CLONE_NEWNS | libc::CLONE_NEWUSER | libc::CLONE_NEWNET;
     rules.extend([
         (libc::SYS_clone, when(0, SeccompCmpOp::MaskedEq(kind.cast_unsigned().into()), libc::CLONE_THREAD)),
+        // It may not choose to outlive its parent.
+        (libc::SYS_prctl, when(0, SeccompCmpOp::Ne, libc::PR_SET_PDEATHSIG)),
         (libc::SYS_socket, when(0, SeccompCmpOp::Eq, libc::AF_UNIX)),
         (libc::SYS_socketpair, when(0, SeccompCmpOp::Eq, libc::AF_UNIX)),
         // The parent has it make this call. With these flags it cannot stall the kernel.

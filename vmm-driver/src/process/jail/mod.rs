@@ -28,8 +28,8 @@ use super::spawn::{LINE, Script, c_string, call, hear};
 use super::{Launch, OWN_DIR, failure};
 use crate::Vmm;
 
-/// A jailed VMM's uid and gid are this plus its process id, so no two on a host share one. No
-/// distribution gives out ids in this range.
+/// A jailed VMM's uid and gid are this plus its process id, so no two in a PID namespace share one.
+/// No distribution gives out ids in this range.
 const FIRST_ID: u32 = 0x7000_0000;
 /// Its ids inside a user namespace. They are not 0, so `exec` drops every capability.
 const INNER_ID: u32 = 65534;
@@ -96,7 +96,7 @@ impl Jail<'_> {
         });
 
         let (program, environment) = if self.has_own_root() {
-            root::build(script, self, launch)?
+            root::build(script, self, launch, identity.clone())?
         } else {
             let firmware = self.outfit.firmware_dir().map(|dir| (FIRMWARE_DIR, dir));
             let files = launch.files.iter().map(|file| (file.name.as_str(), file.path.as_path()));
@@ -170,14 +170,18 @@ impl Jail<'_> {
 
     /// Gives the child `pid` what it may write, and says which id it has.
     pub(super) fn hand_over(self, launch: &Launch, pid: u32) -> Result<u32, Failure> {
+        if self.has_own_root() {
+            let own = launch.dir.join(OWN_DIR);
+            fs::remove_dir(&own)
+                .and_then(|()| symlink(format!("/proc/{pid}/root/{OWN_DIR}"), &own))
+                .map_err(|cause| failure("link the VMM's directory", cause))?;
+        }
         if !self.has_own_id() {
             return Ok(if self.isolation == Isolation::Rootless { INNER_ID } else { geteuid().as_raw() });
         }
-        let (id, own) = (FIRST_ID + pid, launch.dir.join(OWN_DIR));
-        let inside = fs::read_dir(&own).into_iter().flatten().flatten().map(|entry| entry.path());
-        let lent = launch.files.iter().filter(|file| file.writable).map(|file| file.path.clone());
-        for path in inside.chain(lent).chain([own.clone()]) {
-            lchown(&path, Some(id), Some(id))
+        let id = FIRST_ID + pid;
+        for path in launch.files.iter().filter(|file| file.writable).map(|file| &file.path) {
+            lchown(path, Some(id), Some(id))
                 .map_err(|cause| failure(format_args!("give uid {id} {path:?}"), cause))?;
         }
         Ok(id)

@@ -9,9 +9,9 @@ use forkd_wire::Failure;
 use nix::fcntl::AT_FDCWD;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, SFlag, mknod, umask};
-use nix::unistd::{chdir, mkdir, pivot_root, symlinkat};
+use nix::unistd::{chdir, chown, mkdir, pivot_root, symlinkat};
 
-use super::{Isolation, Jail};
+use super::{Identity, Isolation, Jail};
 use crate::process::spawn::{Script, c_string, call};
 use crate::process::{Launch, OWN_DIR, failure};
 use crate::{Accelerator, Vmm};
@@ -20,6 +20,8 @@ pub(crate) const FIRMWARE_DIR: &str = "firmware";
 const LIBRARY_DIR: &str = "/lib";
 /// Where the root is built, in the VMM's directory.
 const SITE: &CStr = c"jail";
+/// Room for a few sockets and the largest device state, so that a VMM can fill nothing that it shares.
+const OWN_DIR_OPTIONS: &CStr = c"mode=700,size=16m,nr_inodes=16";
 const NOTHING: Option<&CStr> = None;
 
 struct Builder<'a> {
@@ -32,6 +34,7 @@ pub(super) fn build(
     script: &mut Script,
     jail: Jail<'_>,
     launch: &Launch,
+    owner: Identity,
 ) -> Result<(CString, Vec<CString>), Failure> {
     script.step("mount a private root", || {
         umask(Mode::empty());
@@ -77,11 +80,18 @@ pub(super) fn build(
     }
     root.dir(Path::new(OWN_DIR));
     root.script.step("make the root read-only", || restrict(c".", libc::MOUNT_ATTR_RDONLY));
-    launch.files.iter().filter(|file| file.writable).for_each(|file| root.bind(&file.path, &place(file)));
-    root.bind(&launch.dir.join(OWN_DIR), Path::new(OWN_DIR));
+    for file in launch.files.iter().filter(|file| file.writable) {
+        root.bind(&file.path, &place(file));
+        let bound = c_string(place(file));
+        root.script.step("restrict a file", move || restrict(&bound, libc::MOUNT_ATTR_NOEXEC));
+    }
     let own = c_string(OWN_DIR);
-    root.script.step("enter the private root", move || {
-        restrict(&own, libc::MOUNT_ATTR_NOEXEC | libc::MOUNT_ATTR_NODEV)?;
+    root.script.step("mount the VMM's own directory", move || {
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+        mount(Some(c"jail"), own.as_c_str(), Some(c"tmpfs"), flags, Some(OWN_DIR_OPTIONS))?;
+        chown(own.as_c_str(), Some(owner.get().into()), Some(owner.get().into()))
+    });
+    root.script.step("enter the private root", || {
         pivot_root(c".", c".")?;
         umount2(c".", MntFlags::MNT_DETACH)?;
         chdir(c"/")

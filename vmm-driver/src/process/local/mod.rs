@@ -9,7 +9,9 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use forkd_net::Gateway;
@@ -27,6 +29,9 @@ use super::{
 };
 use crate::{Console, Engine};
 use ward::Ward;
+
+/// How long a dead VMM's console may stay open. It could have sent its end to a socket that is kept.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -64,7 +69,6 @@ struct Child {
     pidfd: PidFd,
     address_space: AddressSpace,
     output: UnixStream,
-    cgroup: Cgroup,
 }
 
 impl LocalLauncher {
@@ -116,8 +120,13 @@ impl Launcher for LocalLauncher {
         // The VMM starts up meanwhile, but its guest waits for the caller.
         if let Err(failure) = process.warden.restrain(restraints).await {
             process.pidfd.kill();
-            let _ = process.ended.await;
-            return Err(failure);
+            let how = process.ended.await.unwrap_or_default();
+            let died = failure.errno == libc::ESRCH;
+            return Err(if died {
+                Failure { errno: libc::EIO, message: format!("the VMM {how}") }
+            } else {
+                failure
+            });
         }
         Ok(process)
     }
@@ -138,49 +147,63 @@ impl Shared {
             return Err(Failure { errno: libc::EOPNOTSUPP, message });
         }
         let jail = Jail { isolation: known.abilities.isolation, bare: self.bare, outfit: &known.outfit };
-        let Child { pid, pidfd, address_space, output, cgroup } = self.spawn(jail, &launch)?;
+        let cgroup = self.cgroup_for(&launch)?;
+        let Child { pid, pidfd, address_space, output } =
+            spawn(jail, &launch, &cgroup).map_err(|failure| {
+                let starved = cgroup.cause_of_death(launch.restraints.memory_bytes);
+                starved
+                    .map_or(failure, |how| Failure { errno: libc::ENOMEM, message: format!("the VMM {how}") })
+            })?;
         let watched = pidfd.try_clone().map_err(|cause| abort(pid, &pidfd, cause))?;
         let ward = Arc::new(Ward::new(self, known, &launch, pid, cgroup));
 
         let (report, ended) = oneshot::channel();
         let (dir, warden) = (launch.dir.clone(), ward.clone() as Arc<dyn Warden>);
         tokio::spawn(async move {
-            let end = async {
+            let mut end = pin!(async {
                 if watched.ended().await.is_err() {
                     watched.kill();
                 }
-            };
-            tokio::join!(end, console.record(output));
-            let how = ward.release().await;
+            });
+            let mut record = pin!(console.record(output));
+            tokio::select! {
+                () = &mut record => end.await,
+                () = &mut end => drop(tokio::time::timeout(LAST_WORDS, record).await),
+            }
+            // Before the process is reaped: a link in there names its id.
             let _ = fs::remove_dir_all(dir);
-            let _ = report.send(how);
+            let _ = report.send(ward.release().await);
         });
         let keepsakes = std::mem::take(&mut launch.keepsakes);
         Ok(Process { pid, pidfd, dir: launch.dir, address_space, keepsakes, warden, ended })
     }
 
-    fn spawn(&self, jail: Jail<'_>, launch: &Launch) -> Result<Child, Failure> {
+    fn cgroup_for(&self, launch: &Launch) -> Result<Cgroup, Failure> {
         let cgroup = self.cgroup.child(Path::new(launch.dir.file_name().unwrap_or_default()))?;
         cgroup.limit(&Restraints::default(), &launch.restraints)?;
-        let (output, far_output) = UnixStream::pair().map_err(|cause| failure("make the console", cause))?;
-        let mut script = Script::default();
-        (0..=2).for_each(|number| script.pass(far_output.as_fd(), number));
-        (3..).zip(&launch.descriptors).for_each(|(number, fd)| script.pass(fd.as_fd(), number));
-        cgroup.doors().for_each(|door| script.step("enter its cgroup", jail::put(door, "0")));
-        let traced = launch.track_writes && crate::can_track_writes().is_ok();
-        jail.write(&mut script, launch, traced)?;
-
-        let unified = cgroup.unified().map_err(|cause| failure("open its cgroup", cause))?;
-        let mut spawned = script.spawn(unified.as_ref().map(AsFd::as_fd))?;
-        drop(far_output);
-        let pid = spawned.pid;
-        spawned.tell(jail.hand_over(launch, pid)?);
-        let (pidfd, failed) = spawned.finish()?;
-        // Where ptrace is forbidden, the VMM runs without write tracking.
-        let traced = traced && !failed.iter().any(|attempt| attempt == jail::TRACE);
-        let address_space = address_space(pid, &pidfd, traced).map_err(|cause| abort(pid, &pidfd, cause))?;
-        Ok(Child { pid, pidfd, address_space, output, cgroup })
+        Ok(cgroup)
     }
+}
+
+fn spawn(jail: Jail<'_>, launch: &Launch, cgroup: &Cgroup) -> Result<Child, Failure> {
+    let (output, far_output) = UnixStream::pair().map_err(|cause| failure("make the console", cause))?;
+    let mut script = Script::default();
+    (0..=2).for_each(|number| script.pass(far_output.as_fd(), number));
+    (3..).zip(&launch.descriptors).for_each(|(number, fd)| script.pass(fd.as_fd(), number));
+    cgroup.doors().for_each(|door| script.step("enter its cgroup", jail::put(door, "0")));
+    let traced = launch.track_writes && crate::can_track_writes().is_ok();
+    jail.write(&mut script, launch, traced)?;
+
+    let unified = cgroup.unified().map_err(|cause| failure("open its cgroup", cause))?;
+    let mut spawned = script.spawn(unified.as_ref().map(AsFd::as_fd))?;
+    drop(far_output);
+    let pid = spawned.pid;
+    spawned.tell(jail.hand_over(launch, pid)?);
+    let (pidfd, failed) = spawned.finish()?;
+    // Where ptrace is forbidden, the VMM runs without write tracking.
+    let traced = traced && !failed.iter().any(|attempt| attempt == jail::TRACE);
+    let address_space = address_space(pid, &pidfd, traced).map_err(|cause| abort(pid, &pidfd, cause))?;
+    Ok(Child { pid, pidfd, address_space, output })
 }
 
 fn abort(pid: u32, pidfd: &PidFd, cause: io::Error) -> Failure {

@@ -6,7 +6,7 @@ use std::io::Read;
 use forkd_net::Gateway;
 use nix::unistd::geteuid;
 
-use super::{Known, Shared};
+use super::{Known, Shared, spawn};
 use crate::Engine;
 use crate::process::jail::{Jail, Outfit};
 use crate::process::{Abilities, Isolation, Launch, OWN_DIR, Restraints, status};
@@ -61,7 +61,8 @@ impl Shared {
             descriptors: Vec::new(),
             keepsakes: Vec::new(),
         };
-        let mut child = self.spawn(jail, &launch).map_err(|failure| failure.message)?;
+        let cgroup = self.cgroup_for(&launch).map_err(|failure| failure.message)?;
+        let mut child = spawn(jail, &launch, &cgroup).map_err(|failure| failure.message)?;
         let mut said = String::new();
         let _ = child.output.read_to_string(&mut said);
         match status::reap(child.pid) {

@@ -56,11 +56,9 @@ impl Ward {
         if let Some(uplink) = uplink {
             uplink.close().await;
         }
-        match (cgroup.ran_out_of_memory(), restraints.memory_bytes) {
-            (true, Some(limit)) => format!("was killed for passing its memory limit of {} MiB", limit >> 20),
-            (true, None) => "was killed because the host ran out of memory".into(),
-            (false, _) => how,
-        }
+        let how = cgroup.cause_of_death(restraints.memory_bytes).unwrap_or(how);
+        cgroup.remove().await;
+        how
     }
 
     async fn set_network(&self, held: &mut Held, policy: &Policy) -> std::io::Result<()> {

@@ -1,18 +1,23 @@
 //! A cgroup for each VMM, on the unified hierarchy or on version 1's.
 
+mod place;
+
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use forkd_wire::Failure;
-use nix::unistd::{AccessFlags, access};
 
 use super::{Restraints, failure};
+use place::openings;
 
 /// The file in a launcher's directory that lists its cgroups, for whoever clears up after it.
 const LEDGER: &str = "cgroups";
 const PERIOD_US: u32 = 100_000;
+/// How long a cgroup may take to empty once its process is dying, and how often that is checked.
+const EMPTYING: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_millis(10);
 
 /// One directory, and the controllers that it has.
 #[derive(Debug, Clone)]
@@ -27,60 +32,23 @@ struct Branch {
 #[derive(Debug, Default)]
 pub(super) struct Cgroup(Vec<Branch>);
 
-/// The directories of this process's cgroups, each with its controllers, or none if it is unified.
-fn own_cgroups() -> Vec<(PathBuf, String)> {
-    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
-    let locate = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        mounts.lines().find_map(|mount| {
-            let (place, source) = mount.split_once(" - ")?;
-            let fits = match source.split(' ').collect::<Vec<_>>()[..] {
-                ["cgroup2", ..] => controllers.is_empty(),
-                ["cgroup", _, options] => controllers.split(',').all(|name| has(options, name)),
-                _ => false,
-            };
-            let [root, dir] = place.split(' ').skip(3).take(2).collect::<Vec<_>>()[..] else { return None };
-            let below = Path::new(path).strip_prefix(root).ok().filter(|_| fits)?;
-            Some((Path::new(dir).join(below), controllers.to_owned()))
-        })
-    };
-    fs::read_to_string("/proc/self/cgroup").unwrap_or_default().lines().filter_map(locate).collect()
-}
-
-fn has(list: &str, name: &str) -> bool {
-    list.split([',', ' ', '\n']).any(|word| word == name)
-}
-
-/// Where this process may make cgroups without changing one that exists.
-fn openings() -> Vec<Branch> {
-    let open = |(own, mut controllers): (PathBuf, String)| {
-        let (unified, mut dir) = (controllers.is_empty(), own.as_path());
-        // A unified cgroup that holds processes passes no controller down, so an ancestor must do.
-        while unified && controllers.trim().is_empty() {
-            controllers = fs::read_to_string(dir.join("cgroup.subtree_control")).ok()?;
-            dir = if controllers.trim().is_empty() { dir.parent()? } else { dir };
-        }
-        access(&dir.join("cgroup.procs"), AccessFlags::W_OK).ok()?;
-        let (memory, cpu) = (has(&controllers, "memory"), has(&controllers, "cpu"));
-        (memory || cpu).then(|| Branch { dir: dir.to_owned(), unified, memory, cpu })
-    };
-    own_cgroups().into_iter().filter_map(open).collect()
-}
-
 /// Removes the cgroups of a launcher that worked in `dir` and has died.
 pub fn remove_cgroups(dir: &Path) {
-    let deadline = Instant::now() + Duration::from_secs(10);
+    let deadline = Instant::now() + EMPTYING;
     for parent in fs::read_to_string(dir.join(LEDGER)).unwrap_or_default().lines() {
         let children = fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path());
         for cgroup in children.chain([parent.into()]) {
             // Its VMM dies with the launcher, but not at once, and version 1 has no event for that.
-            let busy =
-                || fs::remove_dir(&cgroup).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY));
-            while busy() && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(10));
+            while stays(&cgroup) && Instant::now() < deadline {
+                std::thread::sleep(RETRY);
             }
         }
     }
+}
+
+/// Removes a cgroup, unless it is still in use.
+fn stays(cgroup: &Path) -> bool {
+    fs::remove_dir(cgroup).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
 }
 
 impl Branch {
@@ -99,6 +67,25 @@ impl Branch {
     fn figure(&self, file: &str, name: &str) -> Option<u64> {
         let table = fs::read_to_string(self.dir.join(file)).ok()?;
         table.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    /// The bytes that the kernel could not take back.
+    fn memory_in_use(&self) -> u64 {
+        let kinds: &[&str] =
+            if self.unified { &["anon", "shmem", "kernel"] } else { &["rss", "shmem", "swap"] };
+        kinds.iter().filter_map(|kind| self.figure("memory.stat", kind)).sum()
+    }
+
+    /// Version 1 says only whether the limit was ever touched.
+    fn met_memory_limit(&self) -> bool {
+        if self.unified {
+            return self.figure("memory.events", "oom").is_some_and(|count| count > 0);
+        }
+        let number = |file| fs::read_to_string(self.dir.join(file)).ok()?.trim().parse::<u64>().ok();
+        // Not every kernel counts the failures.
+        number("memory.failcnt") > Some(0)
+            || number("memory.memsw.failcnt") > Some(0)
+            || number("memory.max_usage_in_bytes") >= number("memory.limit_in_bytes")
     }
 
     fn limit_memory(&self, bytes: Option<u64>) -> io::Result<()> {
@@ -186,14 +173,17 @@ impl Cgroup {
     pub(super) fn limit(&self, from: &Restraints, to: &Restraints) -> Result<(), Failure> {
         for branch in &self.0 {
             if branch.memory && from.memory_bytes != to.memory_bytes {
-                let used =
-                    branch.figure("memory.stat", if branch.unified { "anon" } else { "rss" }).unwrap_or(0);
+                let used = branch.memory_in_use();
                 if to.memory_bytes.is_some_and(|limit| limit < used) {
                     let message =
                         format!("it uses {} MiB already, and a lower limit would kill it", used >> 20);
                     return Err(Failure { errno: libc::EBUSY, message });
                 }
-                branch.limit_memory(to.memory_bytes).map_err(|cause| failure("limit its memory", cause))?;
+                branch.limit_memory(to.memory_bytes).map_err(|cause| {
+                    // It takes several writes, and the first may have worked.
+                    let _ = branch.limit_memory(from.memory_bytes);
+                    failure("limit its memory", cause)
+                })?;
             }
             if branch.cpu && from.millicores != to.millicores {
                 branch.limit_cpu(to.millicores).map_err(|cause| failure("limit its CPU time", cause))?;
@@ -202,12 +192,27 @@ impl Cgroup {
         Ok(())
     }
 
-    /// Whether the kernel has killed a process in it for want of memory.
-    pub(super) fn ran_out_of_memory(&self) -> bool {
-        let kills = |at: &Branch| {
-            at.figure(if at.unified { "memory.events" } else { "memory.oom_control" }, "oom_kill")
-        };
-        self.0.iter().filter_map(kills).any(|count| count > 0)
+    /// How the process in it ended, if the kernel killed it for want of memory.
+    pub(super) fn cause_of_death(&self, limit: Option<u64>) -> Option<String> {
+        let at = self.0.iter().find(|branch| branch.memory)?;
+        let events = if at.unified { "memory.events" } else { "memory.oom_control" };
+        at.figure(events, "oom_kill").filter(|kills| *kills > 0)?;
+        Some(match limit.filter(|_| at.met_memory_limit()) {
+            Some(limit) => format!("was killed for passing its memory limit of {} MiB", limit >> 20),
+            None => "was killed because the host, or a cgroup above forkd's, ran out of memory".into(),
+        })
+    }
+
+    /// A kernel thread of KVM's can stay in it for a moment after its VMM, and no event says how long.
+    pub(super) async fn remove(mut self) {
+        let deadline = Instant::now() + EMPTYING;
+        loop {
+            self.0.retain(|branch| stays(&branch.dir));
+            if self.0.is_empty() || Instant::now() > deadline {
+                return;
+            }
+            tokio::time::sleep(RETRY).await;
+        }
     }
 }
 
