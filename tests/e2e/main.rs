@@ -6,5 +6,6 @@ mod harness;
 
 mod branching;
 mod forking;
+mod isolation;
 mod users;
 mod working;

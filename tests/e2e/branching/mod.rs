@@ -1,7 +1,7 @@
 //! Branching, restoring, and the layers that they leave in the store.
 
 mod dump;
-mod support;
+pub mod support;
 
 mod damage;
 mod interruptions;

@@ -1,0 +1,11 @@
+//! The jail around each VMM, and the limits on a sandbox.
+
+mod support;
+
+mod defaults;
+mod hogs;
+mod jail;
+mod leaks;
+mod limits;
+mod refusals;
+mod ttl;
