@@ -19,7 +19,8 @@ pub fn lacks_root() -> bool {
     let lacks = !nix::unistd::geteuid().is_root();
     if lacks {
         let test = std::thread::current();
-        writeln!(io::stderr(), "SKIPPED: {} needs root", test.name().unwrap_or("a test")).unwrap();
+        let notice = format!("\nSKIPPED: {} did NOT run; it needs root\n", test.name().unwrap_or("a test"));
+        io::stderr().write_all(notice.as_bytes()).unwrap();
     }
     lacks
 }
