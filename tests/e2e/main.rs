@@ -7,5 +7,6 @@ mod harness;
 mod branching;
 mod forking;
 mod isolation;
+mod network;
 mod users;
 mod working;
