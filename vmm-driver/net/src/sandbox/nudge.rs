@@ -18,7 +18,8 @@ use crate::netlink::flows::Flow;
 use crate::policy::ranges::Cidr;
 
 const TCP: u8 = 6;
-const ACK: u8 = 0x10;
+/// Linux answers a stray bare ACK only twice a second, and a stray FIN always.
+const FIN_ACK: u8 = 0x11;
 const ETHERTYPE_IPV4: [u8; 2] = [8, 0];
 
 /// `tracker` is a netfilter socket in that namespace.
@@ -45,7 +46,7 @@ pub fn nudge_connections(namespace: BorrowedFd, tracker: &Socket) -> io::Result<
 fn frame(from: SocketAddrV4, to: SocketAddrV4) -> Vec<u8> {
     let addresses = [from.ip().octets(), to.ip().octets()].concat();
     let ports = [from.port().to_be_bytes(), to.port().to_be_bytes()].concat();
-    let mut tcp = [&ports[..], &[0; 8], &[5 << 4, ACK], &[0; 6]].concat();
+    let mut tcp = [&ports[..], &[0; 8], &[5 << 4, FIN_ACK], &[0; 6]].concat();
     let sum = checksum(&[&addresses[..], &[0, TCP, 0, 20], &tcp].concat());
     tcp[16..18].copy_from_slice(&sum);
     let mut ip = [&[0x45, 0, 0, 40, 0, 0, 0, 0, 64, TCP, 0, 0], &addresses[..]].concat();

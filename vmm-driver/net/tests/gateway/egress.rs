@@ -129,7 +129,7 @@ fn a_new_policy_resets_what_it_forbids_and_keeps_the_rest() {
         echo(&kept).unwrap();
 
         keeper.set_policy(&mut sandbox, "none");
-        assert_eq!(echo(&kept).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!((&kept).read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
         sandbox.expect(&[], &["11.0.0.2:7"]);
     });
 }
