@@ -50,7 +50,7 @@ fn the_host_is_changed_only_while_needed_even_if_forkd_is_killed() {
         for _ in 0..10 {
             drop(snapshot.fork());
         }
-        // The kernel drops idle addresses from the meter in its own time.
+        // The kernel drops idle addresses from the ruleset's set of flows in its own time.
         eventually("nothing is left of them", || lab.host_state() == state && handles(keeper) <= held);
         host.umount();
         assert_eq!(lab.host_state(), untouched);

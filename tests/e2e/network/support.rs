@@ -50,10 +50,11 @@ pub const TRIED_IN_BAKE: [&str; 3] = ["www.test:7", "mirror.test:7", "11.0.0.1:7
 /// The shared lab's BusyBox snapshot.
 pub fn busybox() -> &'static Dir {
     static SNAPSHOT: LazyLock<Dir> = LazyLock::new(|| {
-        SITE.get()
-            .unwrap()
-            .host
-            .bake_tiny("busybox", &["--run", &format!("{} >/baked", probe(&TRIED_IN_BAKE))])
+        let host = &SITE.get().unwrap().host;
+        let run = format!("{} >/baked", probe(&TRIED_IN_BAKE));
+        let mut bake = host.forkd(&["bake", "busybox", "--memory", "256M", "--run", &run, "--rootfs"]);
+        succeed(bake.arg(busybox_root(host.dir.path())).env_remove("FORKD_BAKE_NET"));
+        host.tag("busybox")
     });
     &SNAPSHOT
 }
