@@ -155,8 +155,9 @@ fn own_name_files() -> File {
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
     // Copies of other tests' mounts would keep those alive.
     let mounts = fs::read_to_string("/proc/thread-self/mounts").unwrap();
-    let places = mounts.lines().rev().filter_map(|line| line.split(' ').nth(1));
-    for place in places.filter(|place| place.contains("/forkd-test-")) {
+    let theirs =
+        mounts.lines().rev().filter(|line| line.starts_with("forkd") || line.contains("/forkd-test-"));
+    for place in theirs.filter_map(|line| line.split(' ').nth(1)) {
         let _ = umount2(place, MntFlags::MNT_DETACH);
     }
     for (path, contents) in [
