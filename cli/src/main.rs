@@ -7,6 +7,7 @@ mod direct;
 mod doctor;
 mod list;
 mod maintain;
+mod manual;
 mod mount;
 mod progress;
 mod quickstart;
@@ -14,7 +15,7 @@ mod quickstart;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// fork(2) for virtual machines, as a filesystem.
 #[derive(Parser)]
@@ -48,6 +49,10 @@ enum Command {
     Gc(maintain::Args),
     /// Check every byte in the store
     Fsck(maintain::Args),
+    /// Print a shell's completion script
+    Completions(manual::CompletionsArgs),
+    /// Print the man page, for `man -l -`
+    Man,
     #[command(hide = true)]
     Keeper { store: PathBuf, run_dir: PathBuf },
 }
@@ -65,6 +70,8 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Gc(args) => maintain::gc(&args),
         Command::Fsck(args) => maintain::fsck(&args),
+        Command::Completions(args) => manual::completions(&args, &Cli::command()),
+        Command::Man => manual::man(Cli::command()),
         Command::Keeper { store, run_dir } => mount::keeper(&store, &run_dir),
     };
     match outcome {

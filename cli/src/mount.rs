@@ -3,7 +3,9 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -185,9 +187,23 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
     let ready = || {
         if args.detached {
             let _ = writeln!(std::io::stdout(), "{READY}");
+        } else if let Err(error) = notify_ready() {
+            eprintln!("forkd: cannot report readiness to NOTIFY_SOCKET: {error}");
         }
     };
     Ok(daemon::run(daemon::Config { mountpoint, store, engine, limits, group: args.group, keeper }, ready)?)
+}
+
+/// Tells the service manager, if there is one, that the tree is usable. See sd_notify(3).
+fn notify_ready() -> std::io::Result<()> {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else {
+        return Ok(());
+    };
+    let address = match socket.as_encoded_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name)?,
+        None => SocketAddr::from_pathname(&socket)?,
+    };
+    UnixDatagram::unbound()?.send_to_addr(b"READY=1\n", &address).map(drop)
 }
 
 /// Starts the daemon in a session of its own, and waits for its word.
