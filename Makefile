@@ -5,12 +5,19 @@ FORKD_ROOT ?= /forkd
 TEST_ARGS = $(FILTER)
 
 .PHONY: build demo lint test test-qemu test-firecracker test-old-host test-install soak
-.PHONY: demo-deps test-deps
+.PHONY: install uninstall deb test-service demo-deps test-deps
 # Each step already uses the whole machine, and a notice of skipped tests must come last.
 .NOTPARALLEL:
 
 build:
 	cargo build --release --locked -p forkd
+
+# docs/operations.md describes these and their variables, which reach the scripts in the environment.
+install uninstall:
+	@scripts/install $@
+
+deb: $(if $(BINARY),,build)
+	@scripts/build-deb
 
 # mkdir also fails on a mount whose daemon died, which is for forkd to clear up.
 demo: demo-deps build
@@ -39,6 +46,9 @@ soak: test
 
 test-install: demo-deps
 	@scripts/test-install
+
+test-service: test-deps $(if $(BINARY),,build)
+	@scripts/test-service
 
 demo-deps test-deps:
 	@scripts/install-deps $(@:-deps=)

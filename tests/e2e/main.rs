@@ -8,5 +8,6 @@ mod branching;
 mod forking;
 mod isolation;
 mod network;
+mod packaging;
 mod users;
 mod working;
