@@ -23,6 +23,7 @@ use crate::client::{Tree, default_root};
 
 /// The daemon's log, in the store's directory.
 const LOG: &str = "daemon.log";
+const AUDIT_LOG: &str = "audit.log";
 const READY: &str = "ready";
 /// Descriptors that the daemon keeps for its callers and the store.
 const SPARE_DESCRIPTORS: u64 = 512;
@@ -68,6 +69,9 @@ pub struct MountArgs {
     /// How long a guest may take to answer after a boot or a fork
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = patience)]
     start_timeout: Duration,
+    /// Where to record who did what [default: audit.log in the store]
+    #[arg(long, value_name = "FILE")]
+    audit_log: Option<PathBuf>,
     /// Report readiness, or the error, on stdout
     #[arg(long, hide = true)]
     detached: bool,
@@ -181,6 +185,9 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
         return Ok(());
     }
 
+    let audit_log =
+        std::path::absolute(args.audit_log.clone().unwrap_or_else(|| store.dir().join(AUDIT_LOG)))?;
+    ensure!(!audit_log.starts_with(&mountpoint), "the audit log {audit_log:?} cannot be inside the tree");
     log_to_stderr();
     std::env::set_current_dir("/")?;
     let keeper = std::env::current_exe()?;
@@ -191,7 +198,10 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
             eprintln!("forkd: cannot report readiness to NOTIFY_SOCKET: {error}");
         }
     };
-    Ok(daemon::run(daemon::Config { mountpoint, store, engine, limits, group: args.group, keeper }, ready)?)
+    Ok(daemon::run(
+        daemon::Config { mountpoint, store, engine, limits, group: args.group, audit_log, keeper },
+        ready,
+    )?)
 }
 
 /// Tells the service manager, if there is one, that the tree is usable. See sd_notify(3).

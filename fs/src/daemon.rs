@@ -14,6 +14,7 @@ use crate::error::{Error, Result, error};
 use crate::fuse::TreeFs;
 use crate::keeper::{Attendance, dismiss_unattended};
 use crate::mounts;
+use crate::observe::Audit;
 use crate::runtime::{Limits, Runtime, forget_sandboxes};
 
 /// The daemon's lock in the store's directory.
@@ -28,6 +29,7 @@ pub struct Config {
     pub limits: Limits,
     /// Opens the tree to other users, and lets the members of this group fork.
     pub group: Option<u32>,
+    pub audit_log: PathBuf,
     /// A program that calls [`crate::keeper::serve`] when it is run as `keeper STORE RUN_DIR`.
     pub keeper: PathBuf,
 }
@@ -57,22 +59,24 @@ pub fn run(config: Config, ready: impl FnOnce()) -> Result<()> {
 }
 
 async fn serve(config: Config, ready: impl FnOnce()) -> Result<()> {
-    let Config { mountpoint, store, engine, limits, group, keeper: program } = config;
+    let Config { mountpoint, store, engine, limits, group, audit_log, keeper: program } = config;
     let listen = |kind| signal(kind).map_err(|cause| Error::io("listen for signals", cause));
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let (mut keep, mut hangup) = (listen(SignalKind::from_raw(KEEP_SIGNAL))?, listen(SignalKind::hangup())?);
+    let audit = Audit::open(audit_log)?;
     // After any failure from here on, the keeper stays if it has sandboxes, and otherwise ends by itself.
     let mut keeper = Attendance::begin(store.dir(), &program, &engine).await?;
     if let (Some(why), Some(_)) = (&keeper.greeting.abilities.jail_obstacle, group) {
         return Err(error!(EOPNOTSUPP, "a tree is opened to other users only with the full jail: {why}"));
     }
-    let runtime = Runtime::start(store, engine.clone(), limits, group, &keeper).await?;
+    let runtime = Runtime::start(store, engine.clone(), limits, group, audit, &keeper).await?;
     std::mem::forget(runtime.clone());
     // One thread reads requests, so a `close` is always seen before whatever its caller does next.
     let session = mounts::mount(TreeFs::new(runtime.clone()), &mountpoint, "forkd", 1, group.is_some())?;
     let (ended, mut unmounted) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || ended.send(session.run()));
     tracing::info!(?mountpoint, "serving");
+    runtime.audit_own("mount", String::new());
     ready();
 
     let mut outcome = Ok(());
@@ -105,6 +109,7 @@ async fn serve(config: Config, ready: impl FnOnce()) -> Result<()> {
     }
     let detached = if still_mounted { mounts::detach(&mountpoint) } else { Ok(()) };
     runtime.finish_branches().await;
+    runtime.audit_own(if leave == Leave::Running { "umount --keep" } else { "umount" }, String::new());
     tracing::info!(?mountpoint, kept = leave == Leave::Running, "unmounted");
     outcome.and(detached)
 }

@@ -13,6 +13,7 @@ mod error;
 mod fuse;
 pub mod keeper;
 pub mod mounts;
+mod observe;
 mod procfs;
 mod runtime;
 mod settings;

@@ -9,5 +9,6 @@ mod forking;
 mod isolation;
 mod network;
 mod packaging;
+mod observing;
 mod users;
 mod working;

@@ -89,7 +89,9 @@ impl Runtime {
 
     /// Removes a sandbox whose time is up. Its children move up.
     fn time_out(&self, id: Id) {
+        let path = self.family.lock().path(id);
         if let Some(((parent, name), _)) = self.splice_out(id) {
+            self.audit_own("ttl ran out", path.unwrap_or_default());
             parent.errors().record(format_args!("children/{name}"), "its ttl ran out, and it was removed");
         }
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use forkd_store::{Chain, Name, Tag};
 use forkd_vmm::{Capture, CaptureMode};
+use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use super::image::{Image, Reclaim, Seed};
@@ -68,7 +69,9 @@ impl Runtime {
         let capture = async move {
             guest.debrief();
             let before = source.jobs.activity();
+            let in_flight = runtime.metrics.begin_capture();
             let capture = guest.vm.capture(mode).await?;
+            runtime.metrics.pause_time.observe(capture.pause);
             let running_jobs = before.running || before != source.jobs.activity();
             let (promise, seed) = Seed::promised(running_jobs, guest.image.chain.memory_bytes());
             let meta = Meta {
@@ -83,9 +86,15 @@ impl Runtime {
             }
             spawn_blocking(move || {
                 let mut image = runtime.seal(&guest, capture, running_jobs);
+                drop(in_flight);
                 if let Some(snapshot) = snapshot {
                     image = image.and_then(|image| runtime.publish(&snapshot, image, &meta));
                     image.as_ref().err().inspect(|error| snapshot.errors.record("branch", error));
+                    let (event, details) = match &image {
+                        Ok(_) => ("ready", json!({ "mode": meta.mode, "pause_us": meta.pause_us })),
+                        Err(error) => ("failed", json!({ "cause": error.message })),
+                    };
+                    runtime.announce_snapshot(&snapshot, event, &details);
                     snapshot.phase.send_replace(image.clone().map_or_else(Phase::Failed, |_| Phase::Stored));
                 }
                 promise.send_replace(Some(image));

@@ -81,6 +81,22 @@ impl Family {
         self.member(id).map(|member| (member.parent, member.name.clone()))
     }
 
+    /// Where an object is, from the top of the tree.
+    pub(crate) fn path(&self, id: Id) -> Option<String> {
+        let ancestry =
+            std::iter::successors(Some(self.members.get(&id)?), |member| self.members.get(&member.parent));
+        let mut names: Vec<&str> = ancestry.map(|member| member.name.as_str()).collect();
+        names.reverse();
+        Some(names.join("/children/"))
+    }
+
+    /// Tells a sandbox that is about to lose its place what that was.
+    fn part_with(&self, id: Id) {
+        if let (Ok(sandbox), Some(path)) = (self.sandbox(id), self.path(id)) {
+            *sandbox.last_path.lock() = path;
+        }
+    }
+
     pub(crate) fn child(&self, parent: Id, name: &Name) -> Option<Id> {
         self.children.get(&parent)?.get(name).copied()
     }
@@ -148,9 +164,14 @@ impl Family {
 
     /// Removes an object with its descendants, and gives the sandboxes among them.
     pub(super) fn remove(&mut self, id: Id) -> Vec<Arc<Sandbox>> {
-        let (mut pending, mut sandboxes) = (vec![id], Vec::new());
-        while let Some(id) = pending.pop() {
-            pending.extend(self.children(id).map(|(_, child)| child));
+        let (mut doomed, mut next, mut sandboxes) = (vec![id], 0, Vec::new());
+        while let Some(id) = doomed.get(next).copied() {
+            doomed.extend(self.children(id).map(|(_, child)| child));
+            next += 1;
+        }
+        // Children first, while their paths are whole.
+        for id in doomed.into_iter().rev() {
+            self.part_with(id);
             if let Some(Object::Sandbox(sandbox)) = self.unlink(id) {
                 sandboxes.push(sandbox);
             }
@@ -174,6 +195,7 @@ impl Family {
     /// suffix. Gives the children.
     pub(super) fn splice_out(&mut self, id: Id) -> Vec<Arc<Sandbox>> {
         let Ok((parent, _)) = self.place(id) else { return Vec::new() };
+        self.part_with(id);
         self.unlink(id);
         let children: Vec<(Name, Id)> =
             self.children(id).map(|(name, child)| (name.clone(), child)).collect();

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use forkd_store::Name;
 use forkd_vmm::{CaptureMode, Vmm, host};
+use serde_json::json;
 use tokio::task::JoinHandle;
 
 use super::journal::{Journal, State};
@@ -76,7 +77,10 @@ impl Runtime {
             }
             return Err(error);
         }
-        children.iter().for_each(|child| child.start(seed.clone()));
+        for child in &children {
+            self.announce(child, "starting", json!({}));
+            child.start(seed.clone());
+        }
         Ok(children)
     }
 
@@ -108,8 +112,7 @@ impl Runtime {
     }
 
     /// Removes a childless snapshot or sandbox, and waits until all that it held is free.
-    pub(crate) async fn remove(self: &Arc<Self>, caller: Caller, object: Object) -> Result<()> {
-        tracing::debug!(%caller, id = object.id(), "remove");
+    pub(crate) async fn remove(self: &Arc<Self>, object: Object) -> Result<()> {
         let sandbox = match object {
             Object::Snapshot(snapshot) => return self.remove_snapshot(snapshot).await,
             Object::Sandbox(sandbox) => sandbox,
@@ -136,20 +139,16 @@ impl Runtime {
         let (sandbox, (parent, name)) = (family.sandbox(id).ok()?, family.place(id).ok()?);
         let (parent, children) = (family.get(parent).ok()?, family.splice_out(id));
         drop(family);
-        children.iter().for_each(|child| child.save());
+        for child in children {
+            child.save();
+            self.announce(&child, "moved", json!({}));
+        }
         self.expiry.notify_one();
         Some(((parent, name), sandbox.retire()))
     }
 
     /// Renames a snapshot, or moves a sandbox undisturbed.
-    pub(crate) async fn relocate(
-        self: &Arc<Self>,
-        caller: Caller,
-        object: Object,
-        parent: Id,
-        name: Name,
-    ) -> Result<()> {
-        tracing::debug!(%caller, id = object.id(), parent, %name, "move");
+    pub(crate) async fn relocate(self: &Arc<Self>, object: Object, parent: Id, name: Name) -> Result<()> {
         match (object, parent) {
             (Object::Snapshot(snapshot), ROOT) => self.rename_snapshot(snapshot, name).await,
             (Object::Snapshot(_), _) => Err(error!(EPERM, "a snapshot stays at the top of the tree")),
@@ -157,8 +156,12 @@ impl Runtime {
                 Err(error!(EPERM, "a sandbox stays in a children/; `branch` makes a snapshot"))
             }
             (Object::Sandbox(sandbox), _) => {
-                self.family.lock().relocate(sandbox.id, parent, name)?;
+                let mut family = self.family.lock();
+                let from = family.path(sandbox.id);
+                family.relocate(sandbox.id, parent, name)?;
+                drop(family);
                 sandbox.save();
+                self.announce(&sandbox, "moved", json!({ "from": from }));
                 self.expiry.notify_one();
                 Ok(())
             }

@@ -39,10 +39,11 @@ impl Runtime {
                 let left = due.saturating_sub(unix_ms(SystemTime::now()));
                 if left > 0 {
                     wait_ms = Some(left.min(wait_ms.unwrap_or(LONGEST_WAIT_MS)));
-                } else if { self.family.lock().check_leaf(snapshot.id) }.is_ok()
-                    && let Err(error) = self.remove_snapshot(snapshot.clone()).await
-                {
-                    snapshot.errors.record("expire", error);
+                } else if { self.family.lock().check_leaf(snapshot.id) }.is_ok() {
+                    match self.remove_snapshot(snapshot.clone()).await {
+                        Ok(()) => self.audit_own("expired", snapshot.name().to_string()),
+                        Err(error) => snapshot.errors.record("expire", error),
+                    }
                 }
             }
             let _ =

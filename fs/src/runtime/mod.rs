@@ -15,6 +15,7 @@ mod journal;
 mod ports;
 mod prefetch;
 mod recovery;
+mod reporting;
 mod rights;
 mod sandbox;
 mod snapshot;
@@ -45,6 +46,7 @@ pub(crate) use sandbox::Sandbox;
 
 use crate::error::{ErrorLog, Result};
 use crate::keeper::{Attendance, Keeper};
+use crate::observe::{Audit, Events, Metrics};
 
 /// Names a snapshot, sandbox or job for the life of the daemon, through any renaming.
 pub(crate) type Id = u64;
@@ -128,6 +130,9 @@ pub(crate) struct Runtime {
     pub errors: ErrorLog,
     pub family: Mutex<Family>,
     pub group: Option<u32>,
+    pub events: Events,
+    pub audit: Audit,
+    metrics: Metrics,
     store: Store,
     site: Site,
     keeper: Arc<Keeper>,
@@ -148,6 +153,7 @@ impl Runtime {
         engine: Engine,
         limits: Limits,
         group: Option<u32>,
+        audit: Audit,
         attendance: &Attendance,
     ) -> Result<Arc<Self>> {
         let (run_dir, keeper_pid) = (&attendance.run_dir, attendance.greeting.pid);
@@ -159,6 +165,9 @@ impl Runtime {
             errors: ErrorLog::default(),
             family: Mutex::default(),
             group,
+            events: Events::default(),
+            audit,
+            metrics: Metrics::default(),
             store,
             site: Site { engine, launcher: keeper.clone(), run_dir: run_dir.to_owned(), track_writes: true },
             keeper,
@@ -215,6 +224,7 @@ impl Runtime {
             "keeper",
             "the keeper process died, and with it every running sandbox; another has started",
         );
+        self.audit_own("keeper replaced", String::new());
         self.keeper_pid.store(pid, Ordering::Relaxed);
         self.images.lock().clear();
         let snapshots: Vec<_> = self.family.lock().snapshots().collect();

@@ -139,6 +139,7 @@ impl Runtime {
             Snapshot::new(name.clone(), Phase::Stored, ownership.unwrap_or(self.common_ownership()));
         tag.iter().for_each(|tag| snapshot.note(tag));
         family.add(ROOT, name.clone(), Object::Snapshot(snapshot.clone()));
+        self.announce_snapshot(&snapshot, if tag.is_ok() { "ready" } else { "failed" }, &json!({}));
         Some(snapshot)
     }
 

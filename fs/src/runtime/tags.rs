@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use forkd_store::{Digest, Name};
+use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use super::snapshot::{Meta, Snapshot};
@@ -62,7 +63,8 @@ impl Runtime {
             // Held across the store's change, or a lookup could adopt the new name as a stranger's.
             let mut family = runtime.family.lock();
             family.get(snapshot.id).and(family.check_vacant(ROOT, &to))?;
-            runtime.store.rename_tag(&snapshot.name(), &to)?;
+            let from = snapshot.name();
+            runtime.store.rename_tag(&from, &to)?;
             *snapshot.label.lock() = to.clone();
             family.relocate(snapshot.id, ROOT, to)?;
             // Their journals hold the name.
@@ -73,6 +75,7 @@ impl Runtime {
             let affected: Vec<_> = family.sandboxes().filter(names_it).cloned().collect();
             drop(family);
             affected.iter().for_each(|sandbox| sandbox.save());
+            runtime.announce_snapshot(&snapshot, "moved", &json!({ "from": from }));
             Ok(())
         };
         spawn_blocking(rename).await?
@@ -91,6 +94,8 @@ impl Runtime {
                 _ => drop(family.remove(snapshot.id)),
             }
             *snapshot.image.lock() = None;
+            drop(family);
+            runtime.announce_snapshot(&snapshot, "removed", &json!({}));
             runtime.garbage.notify_one();
             Ok(())
         };

@@ -28,6 +28,7 @@ impl Tree {
         // size, and would cut such a file short.
         let size = match node {
             Node::Run => RUN_PROGRAM.len() as u64,
+            Node::Events => self.runtime.events.len(who.caller.uid),
             Node::Help | Node::RootError | Node::Object(_, Part::Error | Part::Console | Part::Port(_)) => {
                 self.text(who, node)?.len() as u64
             }
@@ -62,8 +63,18 @@ impl Tree {
         if let Node::Guest(id, path, kind) = node {
             return self.visit(who, id, Right::Write).await?.update(who.caller, path, kind, update).await;
         }
-        let updated = self.update_own(who, node, update).await;
-        self.noted(who, node, "chmod, chown or truncate", updated)?;
+        let changes = [
+            update.mode.map(|mode| format!("chmod {:o}", mode & 0o7777)),
+            update.uid.map(|uid| format!("chown {uid}")),
+            update.gid.map(|gid| format!("chgrp {gid}")),
+        ];
+        let changes: Vec<String> = changes.into_iter().flatten().collect();
+        if matches!(node, Node::Object(_, Part::Dir)) && !changes.is_empty() {
+            let audited = self.audited(who, node, None, changes.join(", "));
+            audited.finish(self.update_own(who, node, update).await)?;
+        } else {
+            self.noted(who, node, "chmod, chown or truncate", self.update_own(who, node, update).await)?;
+        }
         self.own_attributes(who, node)
     }
 

@@ -67,8 +67,8 @@ impl Tree {
                 _ => Err(error!(EPERM, "directories are made in children/, to fork, and in jobs/")),
             }
         };
-        let made = make.await;
-        self.noted(who, dir, format_args!("mkdir {text}"), made)
+        let audited = self.audited(who, dir, Some(&text), format_args!("mkdir {text}"));
+        audited.finish(make.await)
     }
 
     fn refuse_file<T>(&self, who: &Credentials, dir: Node, name: &OsStr) -> Result<T> {
@@ -97,9 +97,7 @@ impl Tree {
         let remove = async {
             self.permit(who, node, Right::Write)?;
             match node {
-                Node::Object(id, Part::Dir) => {
-                    self.runtime.remove(who.caller, self.object(id)?).await.map(|()| None)
-                }
+                Node::Object(id, Part::Dir) => self.runtime.remove(self.object(id)?).await.map(|()| None),
                 Node::Job(id, job, JobPart::Dir) => {
                     let jobs = &self.sandbox(id)?.jobs;
                     jobs.remove(&jobs.get(job)?);
@@ -109,8 +107,14 @@ impl Tree {
                 _ => Err(error!(ENOTEMPTY, "it is not empty")),
             }
         };
-        let operation = format!("rmdir {}", name.display());
-        self.noted(who, dir, operation, remove.await)
+        let audited = self.audited(who, dir, name.to_str(), format_args!("rmdir {}", name.display()));
+        match remove.await {
+            Ok(Some(fixed)) => {
+                audited.dismiss();
+                Ok(Some(fixed))
+            }
+            removed => audited.finish(removed),
+        }
     }
 
     /// Removing a fixed file succeeds and does nothing, so that `rm -rf` can go on.
@@ -123,7 +127,8 @@ impl Tree {
             Node::Object(_, Part::Ports) => match self.lookup(who, dir, name).await?.node {
                 Node::Object(id, Part::Port(port)) => {
                     let sandbox = self.sandbox(id)?;
-                    sandbox.ports.unexpose(port).map(|()| sandbox.save())
+                    let audited = self.audited(who, dir, None, format_args!("unexpose {port}"));
+                    audited.finish(sandbox.ports.unexpose(port).map(|()| sandbox.save()))
                 }
                 _ => Ok(()),
             },
@@ -173,9 +178,11 @@ impl Tree {
             if parent != ROOT {
                 self.permit_use(who, to.0, Right::Write)?;
             }
-            self.runtime.relocate(who.caller, object, parent, command::name(&to.1.to_string_lossy())?).await
+            self.runtime.relocate(object, parent, command::name(&to.1.to_string_lossy())?).await
         };
-        let renamed = rename.await;
-        self.noted(who, from.0, format_args!("mv {} {}", from.1.display(), to.1.display()), renamed)
+        let target = self.path_of(to.0, Some(&to.1.to_string_lossy()));
+        let audited =
+            self.audited(who, from.0, from.1.to_str(), format_args!("mv {} {target}", from.1.display()));
+        audited.finish(rename.await)
     }
 }

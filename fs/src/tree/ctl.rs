@@ -37,12 +37,12 @@ impl Opened {
     async fn execute(self: Arc<Self>, lines: Vec<command::Line>) -> Result<()> {
         let Self { tree, opener, node, target } = &*self;
         for command::Line { label, command } in lines {
-            let done = async { tree.runtime.execute(opener, target, command?).await }.await;
             let label = match target {
                 Target::Job(_, job) => format!("jobs/{}: {label}", job.name),
                 Target::Object(_) => label,
             };
-            tree.noted(opener, *node, label, done)?;
+            let audited = tree.audited(opener, *node, None, label);
+            audited.finish(async { tree.runtime.execute(opener, target, command?).await }.await)?;
         }
         Ok(())
     }

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use super::{Node, Part, Tree};
 use crate::access::{Credentials, Right};
-use crate::error::{Errno, ErrorLog, Result, one_line};
+use crate::error::{Errno, Error, ErrorLog, Result, one_line};
+use crate::observe::Act;
 use crate::runtime::{Id, Object};
 
 /// Beyond this many users, the one who has been quiet for longest loses their log.
@@ -70,24 +71,28 @@ impl Tree {
         result: Result<T>,
     ) -> Result<T> {
         result.inspect_err(|error| {
-            let Ok(object) = node.object().map(|id| self.object(id)).transpose() else { return };
-            if error.errno == Errno::ESTALE {
-                return;
-            }
-            let controlled = object.as_ref().filter(|object| object.ownership().allows(who, Right::Write));
-            controlled.inspect(|object| object.errors().record(&operation, error));
-            let refused = matches!(error.errno, Errno::EACCES | Errno::EPERM) && !who.caller.is_root();
-            if controlled.is_some() && !refused {
-                return;
-            }
-            if who.caller.is_operator() {
-                self.runtime.errors.record(operation, error);
-            } else {
-                let line = one_line(&format!("{operation}: {error}"));
-                tracing::debug!("{}: {line}", who.caller);
-                self.user_logs.lock().record(who.caller.uid, node, line);
+            if error.errno != Errno::ESTALE {
+                self.record_failure(who, node, &self.act(who.caller, node, None, operation), error);
             }
         })
+    }
+
+    pub(super) fn record_failure(&self, who: &Credentials, node: Node, act: &Act, error: &Error) {
+        self.runtime.audit.failed(act, error);
+        let Ok(object) = node.object().map(|id| self.object(id)).transpose() else { return };
+        let controlled = object.as_ref().filter(|object| object.ownership().allows(who, Right::Write));
+        controlled.inspect(|object| object.errors().record(&act.operation, error));
+        let refused = matches!(error.errno, Errno::EACCES | Errno::EPERM) && !who.caller.is_root();
+        if controlled.is_some() && !refused {
+            return;
+        }
+        if who.caller.is_operator() {
+            self.runtime.errors.record(&act.operation, error);
+        } else {
+            let line = one_line(&format!("{}: {error}", act.operation));
+            tracing::debug!("{}: {line}", who.caller);
+            self.user_logs.lock().record(who.caller.uid, node, line);
+        }
     }
 
     /// What `.error` shows this caller.

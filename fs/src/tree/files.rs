@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use super::RUN_PROGRAM;
 use crate::access::Caller;
 use crate::error::{Result, error};
-use crate::runtime::{Job, OutputReader, ProgramKind, Sandbox};
+use crate::observe::Cursor;
+use crate::runtime::{Job, OutputReader, ProgramKind, Runtime, Sandbox};
 
 /// How the kernel may treat a file's contents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +100,26 @@ impl OpenFile for Text {
             *version = (self.render)()?;
         }
         Ok(slice(&version, offset, most))
+    }
+}
+
+/// `.events`. It ends where the events do, so that `cat` does too and `tail -f` can follow it.
+pub(super) struct EventReader {
+    runtime: Arc<Runtime>,
+    uid: u32,
+    cursor: Mutex<Cursor>,
+}
+
+impl EventReader {
+    pub(super) fn new(runtime: Arc<Runtime>, uid: u32) -> Self {
+        Self { runtime, uid, cursor: Mutex::default() }
+    }
+}
+
+#[async_trait]
+impl OpenFile for EventReader {
+    async fn read(&self, offset: u64, most: usize) -> Result<Vec<u8>> {
+        Ok(self.runtime.events.read(self.uid, &mut self.cursor.lock(), offset, most))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The tree: names and files for the runtime's objects. docs/tree.md is its manual.
 
 mod attributes;
+mod auditing;
 mod change;
 mod ctl;
 mod failures;

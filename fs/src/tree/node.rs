@@ -14,6 +14,8 @@ pub(crate) enum Node {
     Help,
     Status,
     RootError,
+    Events,
+    Metrics,
     /// The one program behind every `run`, so that the kernel caches it once.
     Run,
     /// Part of a snapshot or a sandbox.
@@ -75,8 +77,13 @@ pub(super) const CLONE: &str = ".clone";
 /// What the link `root` points at. It is not listed, so that no walk of the tree enters a guest.
 pub(super) const GUEST_FILES: &str = ".root";
 
-pub(super) const ROOT_FILES: [(&str, Node); 3] =
-    [(".help", Node::Help), (".status", Node::Status), (".error", Node::RootError)];
+pub(super) const ROOT_FILES: [(&str, Node); 5] = [
+    (".help", Node::Help),
+    (".status", Node::Status),
+    (".error", Node::RootError),
+    (".events", Node::Events),
+    (".metrics", Node::Metrics),
+];
 
 pub(super) const OBJECT_PARTS: [(&str, Part); 5] = [
     ("ctl", Part::Ctl),
@@ -116,7 +123,13 @@ impl Node {
     pub(super) fn object(self) -> Option<Id> {
         match self {
             Self::Object(id, _) | Self::Job(id, ..) | Self::Guest(id, ..) => Some(id),
-            Self::Root | Self::Help | Self::Status | Self::RootError | Self::Run => None,
+            Self::Root
+            | Self::Help
+            | Self::Status
+            | Self::RootError
+            | Self::Events
+            | Self::Metrics
+            | Self::Run => None,
         }
     }
 

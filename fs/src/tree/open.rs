@@ -7,7 +7,7 @@ use forkd_store::Name;
 use serde::Serialize;
 
 use super::ctl::Ctl;
-use super::files::{Exit, Input, Lease, OpenFile, Output, ProgramWriter, RunProgram, Text};
+use super::files::{EventReader, Exit, Input, Lease, OpenFile, Output, ProgramWriter, RunProgram, Text};
 use super::rights::rights_to_open;
 use super::{HELP, JobPart, Node, Part, Tree};
 use crate::access::{Credentials, Right};
@@ -49,8 +49,18 @@ impl Tree {
             Node::Object(_, Part::Program(_)) | Node::Job(.., JobPart::Program(_)) => "start a job",
             _ => "open",
         };
-        let opened = self.open_file(who, node, flags).await;
-        self.noted(who, node, operation, opened)
+        let makes_something = match node {
+            Node::Object(_, Part::CloneChild | Part::CloneJob) => true,
+            Node::Object(_, Part::Program(_)) | Node::Job(.., JobPart::Program(_)) => {
+                flags & libc::O_ACCMODE != libc::O_RDONLY
+            }
+            _ => false,
+        };
+        if makes_something {
+            let audited = self.audited(who, node, None, operation);
+            return audited.finish(self.open_file(who, node, flags).await);
+        }
+        self.noted(who, node, operation, self.open_file(who, node, flags).await)
     }
 
     async fn open_file(
@@ -65,6 +75,7 @@ impl Tree {
         let runtime = self.runtime.clone();
         Ok(match node {
             Node::Run => Arc::new(RunProgram),
+            Node::Events => Arc::new(EventReader::new(runtime, who.caller.uid)),
             Node::Object(_, Part::Ctl) | Node::Job(.., JobPart::Ctl) => {
                 Arc::new(Ctl::new(self.clone(), who, node, self.target(node)?))
             }
@@ -136,6 +147,7 @@ impl Tree {
         match node {
             Node::Help => Ok(HELP.into()),
             Node::Status => json(runtime.status()?),
+            Node::Metrics => Ok(runtime.metrics_text().into()),
             Node::RootError => Ok(self.own_failures(who)),
             Node::Object(id, part) => match (self.object(id)?, part) {
                 (object, Part::Error) => Ok(self.failures_in(who, &object)),

@@ -123,14 +123,12 @@ fn a_kill_in_mid_branch_leaves_a_whole_snapshot_or_none() {
         lock.try_lock().is_ok() && fs::read(host.root.join(".status")).is_err()
     });
     lock.unlock().unwrap();
-    eventually("its VMM is gone", || {
-        !fs::read_to_string(format!("/proc/{vmm}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
-    });
     mount(&host);
     assert_sound(&host);
     if host.root.join("cut").exists() {
         assert_eq!(host.tag("cut").owned().fork().exec("cat /note"), "kept\n");
     }
+    assert_eq!((source.pid(), source.exec("cat /note")), (vmm, "kept\n".into()));
     eventually("nothing of the branch is left", || store_files(&host) == files);
     assert_eq!(host.tag("orphan").fork().exec("cat /note"), "kept\n");
 }

@@ -1,7 +1,7 @@
 //! The syntax of `ctl`, and `wait`, `pause` and `resume`.
 
 use super::support::{AT_GATE, begin, make_gate, open_gate};
-use crate::harness::{assert_contains, errno, tiny};
+use crate::harness::{NO_BOUNDS, assert_contains, errno, tiny};
 
 #[test]
 fn untidy_commands_work_and_settings_read_back() {
@@ -9,7 +9,7 @@ fn untidy_commands_work_and_settings_read_back() {
     sandbox.ctl("\u{feff}# set up\r\n\r\n  TIMEOUT   10m\r\ncd /etc\nenv A=b  #c\nUser nobody\nwait");
     assert_eq!(sandbox.state(), "running");
     let settings = sandbox.read("ctl");
-    assert_eq!(settings, "timeout 600s\ncd /etc\nuser nobody\nenv A=b  #c\n");
+    assert_eq!(settings, format!("timeout 600s\ncd /etc\nuser nobody\nenv A=b  #c\n{NO_BOUNDS}"));
     sandbox.ctl(&settings);
     assert_eq!(sandbox.read("ctl"), settings);
     assert_eq!(sandbox.exec(r#"echo "$A" $PWD $(id -un)"#), "b  #c /etc nobody\n");
@@ -37,7 +37,7 @@ fn the_first_bad_command_stops_the_rest_and_is_explained() {
         let error = sandbox.last_error();
         assert!(error.starts_with(line), "{error}");
         assert_contains(&error, cause);
-        assert_eq!(sandbox.read("ctl"), "timeout 5s\n");
+        assert_eq!(sandbox.read("ctl"), format!("timeout 5s\n{NO_BOUNDS}"));
     }
     assert_eq!(sandbox.list("children"), [""; 0]);
 

@@ -107,11 +107,15 @@ fn fork_n_makes_all_or_none() {
     tiny().ctl(&format!("fork 2 {prefix}"));
     assert_eq!(present(), [true; 3]);
     let mut pids = children.each_ref().map(Dir::pid).to_vec();
+    let layer = tiny().info()["id"].take();
     for pid in &pids {
         let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap();
         assert_contains(program.to_str().unwrap(), &vmm());
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-        let modes = maps.lines().filter(|line| line.contains("/views/")).map(|line| line.split(' ').nth(1));
+        let modes = maps
+            .lines()
+            .filter(|line| line.ends_with(layer.as_str().unwrap()))
+            .map(|line| line.split(' ').nth(1));
         assert_eq!(modes.collect::<std::collections::BTreeSet<_>>(), [Some("rw-p")].into(), "{maps}");
     }
     pids.sort_unstable();

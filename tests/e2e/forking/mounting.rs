@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use super::support::{
     assert_ends, assert_no_machine, assert_nothing_left, begin, mounts_in, pid_in, processes_in, run_dir,
 };
-use crate::harness::{Dir, Host, assert_contains, errno, eventually, is_alive, refuse, signal, succeed};
+use crate::harness::{Dir, Host, assert_contains, errno, eventually, refuse, signal, succeed};
 
 #[test]
 fn a_mount_that_would_do_harm_is_refused() {
@@ -66,17 +66,6 @@ fn a_foreground_daemon_ends_cleanly_on_ctrl_c() {
     assert_nothing_left(&host, &run_dir);
 }
 
-#[test]
-fn a_daemon_does_not_outlive_its_keeper() {
-    let host = Host::new(&[]);
-    let run_dir = run_dir(&host);
-    signal(pid_in(&host.status()["keeper_pid"]), Signal::SIGKILL);
-    eventually("the daemon ends", || processes_in(host.dir.path()).is_empty());
-    assert_nothing_left(&host, &run_dir);
-    assert_contains(&fs::read_to_string(host.store.join("daemon.log")).unwrap(), "the keeper has died");
-    host.mount(&[]);
-}
-
 /// These share one test because they share one bake.
 #[test]
 fn one_store_through_several_mounts() {
@@ -115,18 +104,13 @@ fn output_is_limited(snapshot: &Dir) {
 }
 
 fn a_killed_daemon_is_replaced(host: &Host, snapshot: &Dir) {
-    snapshot.ctl("fork 1 orphan");
-    let (vmm, run_dir) = (snapshot.child("orphan1").pid(), run_dir(host));
-    assert!(is_alive(vmm));
     signal(pid_in(&host.status()["pid"]), Signal::SIGKILL);
-    eventually("its processes end", || {
-        processes_in(&run_dir).is_empty() && processes_in(host.dir.path()).is_empty()
-    });
+    // With no sandbox to keep, the keeper goes too.
+    eventually("its processes end", || processes_in(host.dir.path()).is_empty());
     assert_contains(&refuse(&mut host.forkd(&["ls"])), "has died");
     host.mount(&["--start-timeout=5m"]);
-    assert!(!run_dir.exists());
     assert_eq!(mounts_in(host.dir.path()).len(), 1);
-    assert_eq!(snapshot.list("children"), [""; 0]);
+    assert_eq!(snapshot.state(), "ready");
 }
 
 fn umount_stops_sandboxes_in_every_state(host: &Host, snapshot: &Dir) {

@@ -84,7 +84,10 @@ pub fn processes_in(dir: &Path) -> Vec<String> {
     let describe = |proc: PathBuf| {
         let arguments = text(&fs::read(proc.join("cmdline")).ok()?).replace('\0', " ");
         let works_there = fs::read_link(proc.join("cwd")).is_ok_and(|cwd| cwd.starts_with(dir));
-        (works_there || arguments.contains(dir.to_str().unwrap())).then_some(arguments)
+        // A jailed VMM shows neither, but its cgroup is named after the run directory.
+        let name = format!("/{}/", dir.file_name()?.to_str()?);
+        let kept_there = fs::read_to_string(proc.join("cgroup")).is_ok_and(|cgroups| cgroups.contains(&name));
+        (works_there || kept_there || arguments.contains(dir.to_str().unwrap())).then_some(arguments)
     };
     processes.filter_map(describe).collect()
 }

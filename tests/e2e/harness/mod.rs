@@ -13,6 +13,9 @@ pub use host::{Host, busybox_root, py, shared, smp, tiny, vmm};
 /// Only there so that a hang fails instead of lasting for ever; no test is about speed.
 const PATIENCE: Duration = Duration::from_secs(180);
 
+/// What `ctl` shows while nothing is limited.
+pub const NO_BOUNDS: &str = "memory max\ncpu max\npids max\nio max\nttl max\nnet none\n";
+
 /// A name that no other test of this run has.
 pub fn unique(prefix: &str) -> String {
     static LAST: AtomicU32 = AtomicU32::new(0);

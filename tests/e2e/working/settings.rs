@@ -32,7 +32,10 @@ fn settings_pass_from_snapshot_to_sandbox_to_job() {
     opened.write_all(REPORT.as_bytes()).unwrap();
     drop(opened);
     assert_eq!(sandbox.answer(), "root /usr/bin snapshot unset\n");
-    assert_eq!(sandbox.read("ctl"), "timeout max\ncd /usr/bin\nuser root\nenv A=after\nunenv B\n");
+    assert_eq!(
+        sandbox.read("ctl"),
+        format!("timeout max\ncd /usr/bin\nuser root\nenv A=after\nunenv B\n{}", crate::harness::NO_BOUNDS)
+    );
 }
 
 #[test]
@@ -41,7 +44,7 @@ fn a_wrong_setting_is_named() {
     for line in ["env A", "env =1", "unenv", "cd", "user a b", "user :"] {
         assert_eq!(errno(sandbox.try_ctl(line)), libc::EINVAL, "{line}");
     }
-    assert_eq!(sandbox.read("ctl"), "timeout max\n");
+    assert_eq!(sandbox.read("ctl"), format!("timeout max\n{}", crate::harness::NO_BOUNDS));
     for (name, line) in [("nowhere", "cd /nowhere"), ("noone", "user noone")] {
         let job = sandbox.new_job(name);
         job.ctl(line);

@@ -21,7 +21,7 @@ use ending::FAILED;
 pub(super) use ending::{Ending, Reason, TIMED_OUT};
 pub(crate) use streams::OutputReader;
 pub(super) use streams::Verdict;
-pub(super) use tape::Tape;
+pub(super) use tape::{OnEnd, Tape};
 
 use super::journal::{Ended, JobRecord, Made, Started};
 use super::{Id, from_unix_ms, new_id, unix_ms};
@@ -127,6 +127,12 @@ impl Job {
             "started_unix_ms": started.map(|started| started.unix_ms),
             "ended_unix_ms": done.map(|ended| ended.unix_ms),
         })
+    }
+
+    /// Its status and reason, once it has ended, and who submitted it.
+    pub(super) fn verdict(&self) -> (Option<u8>, Option<Reason>, Option<u32>) {
+        let ended = self.tape.ended();
+        (ended.map(|ended| ended.status), ended.map(|ended| ended.reason), self.setup.lock().submitter)
     }
 
     fn done(&self) -> Option<Ended> {

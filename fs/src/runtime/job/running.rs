@@ -113,6 +113,8 @@ impl Job {
             channel.abandon();
         }
         self.setup.lock().program = None;
+        let on_end = self.tape.on_end.lock().take();
+        on_end.inspect(|on_end| on_end(self));
         self.stage.send_modify(|stage| {
             self.tape.output.iter().chain([&self.tape.input]).for_each(Spool::close);
             *stage = Stage::Done(ended);

@@ -13,6 +13,9 @@ use crate::runtime::journal::{Ended, Entry, JobRecord, Journal};
 use crate::runtime::spool::{Quota, Spool};
 use crate::runtime::unix_ms;
 
+/// Told of a job's end, just before its readers are.
+pub(in crate::runtime) type OnEnd = Arc<dyn Fn(&super::Job) + Send + Sync>;
+
 pub(in crate::runtime) struct Tape {
     pub(super) input: Spool,
     pub(super) output: [Spool; 2],
@@ -21,6 +24,7 @@ pub(in crate::runtime) struct Tape {
     lasting: bool,
     /// Set once, by the guest or by forkd, whichever is first.
     ended: Mutex<Option<Ended>>,
+    pub(super) on_end: Mutex<Option<OnEnd>>,
     /// After the spools, whose directory it may remove.
     journal: Arc<Journal>,
 }
@@ -31,16 +35,26 @@ impl Tape {
         serial: u64,
         quota: &Arc<Quota>,
         lasting: bool,
+        on_end: OnEnd,
     ) -> Self {
         let spool = |stream| Spool::new(journal.dir.join(format!("{serial}.{stream}")), quota.clone());
         let (input, output) = (spool("stdin"), [spool("stdout"), spool("stderr")]);
-        Self { input, output, serial, lasting, ended: Mutex::default(), journal: journal.clone() }
+        Self {
+            input,
+            output,
+            serial,
+            lasting,
+            ended: Mutex::default(),
+            on_end: Mutex::new(Some(on_end)),
+            journal: journal.clone(),
+        }
     }
 
     /// Takes up the files that an earlier daemon wrote.
     pub(super) fn reload(&self, ended: Option<Ended>) {
         self.output.iter().chain([&self.input]).for_each(Spool::reload);
         *self.ended.lock() = ended;
+        self.on_end.lock().take_if(|_| ended.is_some());
     }
 
     /// See [`Journal::commit`].

@@ -61,7 +61,8 @@ impl Jobs {
         let (mut table, mut cut_short) = (self.table.lock(), Vec::new());
         for (serial, record) in records {
             table.last_serial = serial;
-            let Some((job, cut)) = Job::revive(record, Tape::new(&self.journal, serial, &self.quota, true))
+            let Some((job, cut)) =
+                Job::revive(record, Tape::new(&self.journal, serial, &self.quota, true, self.on_end.clone()))
             else {
                 continue;
             };

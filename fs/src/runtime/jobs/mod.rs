@@ -10,7 +10,7 @@ use forkd_store::Name;
 use forkd_vmm::{Agent, Channel};
 use parking_lot::Mutex;
 
-use super::job::{Ending, Reason, TIMED_OUT, Tape, Verdict};
+use super::job::{Ending, OnEnd, Reason, TIMED_OUT, Tape, Verdict};
 use super::journal::Journal;
 use super::spool::Quota;
 use super::{Id, Job, ProgramKind};
@@ -58,6 +58,7 @@ pub(crate) struct Jobs {
     /// Whether the sandbox could outlast this daemon.
     lasting: bool,
     quota: Arc<Quota>,
+    on_end: OnEnd,
 }
 
 fn queue_number(name: &Name) -> Option<u64> {
@@ -66,8 +67,19 @@ fn queue_number(name: &Name) -> Option<u64> {
 }
 
 impl Jobs {
-    pub(super) fn new(journal: Arc<Journal>, lasting: bool, max_output_bytes: u64) -> Arc<Self> {
-        Arc::new(Self { table: Mutex::default(), journal, lasting, quota: Quota::new(max_output_bytes) })
+    pub(super) fn new(
+        journal: Arc<Journal>,
+        lasting: bool,
+        max_output_bytes: u64,
+        on_end: OnEnd,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            table: Mutex::default(),
+            journal,
+            lasting,
+            quota: Quota::new(max_output_bytes),
+            on_end,
+        })
     }
 
     pub(crate) fn get(&self, id: Id) -> Result<Arc<Job>> {
@@ -130,7 +142,13 @@ impl Jobs {
         table.last_serial += 1;
         let job = Job::new(
             name,
-            Tape::new(&self.journal, table.last_serial, &self.quota, lasting && self.lasting),
+            Tape::new(
+                &self.journal,
+                table.last_serial,
+                &self.quota,
+                lasting && self.lasting,
+                self.on_end.clone(),
+            ),
         )?;
         table.insert(&job);
         Ok(job)

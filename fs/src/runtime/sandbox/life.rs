@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use forkd_vmm::Ready;
+use serde_json::json;
 use tokio::time::timeout;
 
 use super::Sandbox;
@@ -106,8 +107,16 @@ impl Sandbox {
     pub(super) fn apply(self: &Arc<Self>, event: Event) -> impl Future<Output = ()> + use<> {
         let mut recorded = self.recorded.lock();
         let old = self.life.borrow().clone();
+        let how = match (&old, &event) {
+            (_, Event::Started(..)) => Some("forked"),
+            (_, Event::Restored(..)) => Some("restored"),
+            (Life::Starting, Event::Rejoined { .. }) => Some("adopted"),
+            (_, Event::Rejoined { .. }) => Some("woken"),
+            _ => None,
+        };
         let (new, leftover) = self.next(&old, event);
         if let Some(new) = new {
+            self.report(&old, &new, how);
             if let Some(state) = new.record() {
                 *recorded = state;
                 self.journal.note(&self.entry(&recorded));
@@ -130,6 +139,26 @@ impl Sandbox {
                 guest.debrief();
                 guest.vm.stop("the sandbox was removed, restored or hibernated").await;
             }
+        }
+    }
+
+    fn report(&self, old: &Life, new: &Life, how: Option<&str>) {
+        let runtime = &self.runtime;
+        match new {
+            Life::Failed(cause) => {
+                runtime.metrics.failures.fetch_add(1, Ordering::Relaxed);
+                runtime.announce(self, "failed", json!({ "cause": cause }));
+            }
+            Life::Removed if matches!(old, Life::Removed) => {}
+            Life::Removed => runtime.announce(self, "removed", json!({})),
+            Life::Dozing(_) => {}
+            _ if how.is_none() && old.name() == new.name() => {}
+            _ => {
+                runtime.announce(self, new.name(), how.map_or_else(|| json!({}), |how| json!({ "how": how })))
+            }
+        }
+        if how == Some("forked") {
+            runtime.metrics.fork_time.observe(self.created.elapsed().unwrap_or_default());
         }
     }
 

@@ -22,7 +22,7 @@ use super::jobs::Jobs;
 use super::journal::{Journal, State};
 use super::ports::Ports;
 use super::snapshot::Label;
-use super::{Guest, Id, Runtime, new_id, unix_ms};
+use super::{Guest, Id, Job, Runtime, new_id, unix_ms};
 use crate::access::Ownership;
 use crate::error::{ErrorLog, Result};
 use crate::settings::Settings;
@@ -55,6 +55,8 @@ pub(crate) struct Sandbox {
     pub(super) origin: Mutex<Label>,
     pub(super) claim: Mutex<Claim>,
     pub(super) deadline: Mutex<Option<Deadline>>,
+    /// Where it was when it was removed.
+    pub(super) last_path: Mutex<String>,
     pub(super) journal: Arc<Journal>,
     /// Held over a pause, resume, restore, hibernation, waking or change of bounds.
     pub(super) changing: tokio::sync::Mutex<()>,
@@ -78,18 +80,21 @@ impl Sandbox {
         state: State,
     ) -> Arc<Self> {
         let Heritage { settings, origin, ownership, leased, ram, inherits_jobs } = heritage;
+        let (id, announcer) = (new_id(), runtime.clone());
+        let on_end = Arc::new(move |job: &Job| announcer.announce_end(id, job));
         Arc::new(Self {
-            id: new_id(),
+            id,
             created,
             errors: ErrorLog::default(),
             ownership: Mutex::new(ownership),
             claim: Mutex::new(Claim { ram, incoming: 0, limit: settings.bounds.host.memory_bytes }),
             settings: Mutex::new(settings),
             console: Mutex::default(),
-            jobs: Jobs::new(journal.clone(), !leased, runtime.limits.max_output_bytes),
+            jobs: Jobs::new(journal.clone(), !leased, runtime.limits.max_output_bytes, on_end),
             ports: Ports::default(),
             origin: Mutex::new(origin),
             deadline: Mutex::default(),
+            last_path: Mutex::default(),
             journal,
             changing: tokio::sync::Mutex::default(),
             runtime: runtime.clone(),

@@ -1,0 +1,79 @@
+//! Which calls on the tree go into the audit log, and under what path.
+
+use std::fmt::Display;
+
+use super::{Node, Part, Tree};
+use crate::access::{Caller, Credentials};
+use crate::error::{Errno, Result};
+use crate::observe::Act;
+
+/// A change that has begun. If it is dropped unfinished, its caller stopped waiting for it.
+pub(super) struct Audited<'a> {
+    tree: &'a Tree,
+    who: &'a Credentials,
+    node: Node,
+    act: Option<Act>,
+}
+
+impl Tree {
+    /// The snapshot, sandbox or job that `node` is part of, or with `name` the one in that directory.
+    pub(super) fn path_of(&self, node: Node, name: Option<&str>) -> String {
+        let object = node.object().and_then(|id| self.runtime.family.lock().path(id)).unwrap_or_default();
+        match (node, name) {
+            (Node::Job(id, job, _), _) => match self.sandbox(id).and_then(|sandbox| sandbox.jobs.get(job)) {
+                Ok(job) => format!("{object}/jobs/{}", job.name),
+                Err(_) => object,
+            },
+            (Node::Root, Some(name)) => name.to_owned(),
+            (Node::Object(_, Part::Children), Some(name)) => format!("{object}/children/{name}"),
+            (Node::Object(_, Part::Jobs), Some(name)) => format!("{object}/jobs/{name}"),
+            _ => object,
+        }
+    }
+
+    pub(super) fn act(&self, caller: Caller, node: Node, name: Option<&str>, operation: impl Display) -> Act {
+        Act {
+            uid: Some(caller.uid),
+            pid: Some(caller.pid),
+            operation: operation.to_string(),
+            path: self.path_of(node, name),
+        }
+    }
+
+    /// Comes before the change, which may take the path away.
+    pub(super) fn audited<'a>(
+        &'a self,
+        who: &'a Credentials,
+        node: Node,
+        name: Option<&str>,
+        operation: impl Display,
+    ) -> Audited<'a> {
+        Audited { tree: self, who, node, act: Some(self.act(who.caller, node, name, operation)) }
+    }
+}
+
+impl Audited<'_> {
+    /// Audits the outcome, and notes a failure in `error`.
+    pub(super) fn finish<T>(mut self, result: Result<T>) -> Result<T> {
+        let Self { tree, who, node, .. } = self;
+        match (self.act.take(), &result) {
+            (Some(act), Ok(_)) => tree.runtime.audit.done(&act, "ok"),
+            (Some(act), Err(error)) if error.errno != Errno::ESTALE => {
+                tree.record_failure(who, node, &act, error)
+            }
+            _ => {}
+        }
+        result
+    }
+
+    /// Leaves it out of the log, since it changed nothing.
+    pub(super) fn dismiss(mut self) {
+        self.act = None;
+    }
+}
+
+impl Drop for Audited<'_> {
+    fn drop(&mut self) {
+        self.act.iter().for_each(|act| self.tree.runtime.audit.done(act, "interrupted"));
+    }
+}
