@@ -8,7 +8,7 @@ mod branching;
 mod forking;
 mod isolation;
 mod network;
-mod packaging;
 mod observing;
+mod packaging;
 mod users;
 mod working;

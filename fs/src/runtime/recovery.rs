@@ -43,8 +43,8 @@ impl Runtime {
             )
             .collect();
         let mut tasks: Vec<JoinHandle<()>> = Vec::new();
-        for key in machines.iter().filter(|key| !claimed.contains(*key)).cloned() {
-            let keeper = self.keeper.clone();
+        for key in machines.iter().filter(|key| !claimed.contains(*key)) {
+            let (keeper, key) = (self.keeper.clone(), key.clone());
             tasks.push(tokio::spawn(async move { keeper.kill(&key).await }));
         }
         let asleep = found.iter().filter(|one| matches!(state_of(one), State::Hibernated(_)));

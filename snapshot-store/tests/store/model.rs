@@ -170,7 +170,7 @@ impl World {
             Op::Update(name) => {
                 let change = |tag: &mut Tag| tag.meta = json!([tag.meta]);
                 let expected = self.tags.get_mut(&name).map(change).is_none().then_some(libc::ENOENT);
-                assert_eq!(errno(edit_tag(store, &name, change)), expected);
+                assert_eq!(errno(edit_tag(&store, &name, change)), expected);
             }
             Op::Rename(from, to) => {
                 let outcome = errno(store.rename_tag(&from, &to));

@@ -34,6 +34,15 @@ impl Terminal {
         self.press(&[line, "Enter"]);
     }
 
+    /// The guest's shell asks where the cursor is at each prompt. Typed ahead of that, a line would
+    /// leave the terminal's answer to whatever it runs.
+    fn enter_at_prompt(&self, line: &str) {
+        eventually("the prompt", || {
+            succeed(&mut self.tmux(&["capture-pane", "-p"])).trim_end().ends_with("guest>")
+        });
+        self.enter(line);
+    }
+
     /// Waits for a line of the screen to start with `wanted`.
     #[track_caller]
     fn expect(&self, wanted: &str) {
@@ -41,7 +50,11 @@ impl Terminal {
         eventually(wanted, || {
             let screen = succeed(&mut self.tmux(&["capture-pane", "-p"]));
             assert!(began.elapsed() < Duration::from_secs(120), "no {wanted:?} in:\n{screen}");
-            screen.lines().any(|line| line.starts_with(wanted))
+            let after_answer =
+                |line: &str| line.split_once('R').is_some_and(|(_, rest)| rest.starts_with(wanted));
+            screen
+                .lines()
+                .any(|line| line.starts_with(wanted) || (line.starts_with("^[[") && after_answer(line)))
         });
     }
 }
@@ -59,22 +72,23 @@ fn a_shell_has_an_editor_ctrl_c_and_the_size_of_the_window() {
     terminal
         .enter(r#"a=$(stty -g); ./run --env 'PS1=guest>'; s=$?; [ "$a" = "$(stty -g)" ] && echo sane $s"#);
     terminal.expect("guest>");
-    terminal.enter("stty size");
+    terminal.enter_at_prompt("stty size");
     terminal.expect("30 100");
 
-    terminal.enter("sh -c 'trap \"stty size; exit\" WINCH; echo waiting; while :; do sleep 1; done'");
+    terminal
+        .enter_at_prompt("sh -c 'trap \"stty size; exit\" WINCH; echo waiting; while :; do sleep 1; done'");
     terminal.expect("waiting");
     succeed(&mut terminal.tmux(&["resize-window", "-x", "120", "-y", "40"]));
     terminal.expect("40 120");
 
-    terminal.enter("sh -c 'echo asleep; exec sleep 7003'");
+    terminal.enter_at_prompt("sh -c 'echo asleep; exec sleep 7003'");
     terminal.expect("asleep");
     terminal.press(&["C-c"]);
     wait_until_gone(&sandbox, "7003");
-    terminal.enter("echo status $?");
+    terminal.enter_at_prompt("echo status $?");
     terminal.expect("status 130");
 
-    terminal.enter("vi /tmp/note; exit 5");
+    terminal.enter_at_prompt("vi /tmp/note; exit 5");
     terminal.expect("- /tmp/note");
     terminal.press(&["ityped in vi", "Escape"]);
     terminal.expect("- /tmp/note [Modified]");
