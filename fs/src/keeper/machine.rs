@@ -92,10 +92,15 @@ pub(super) async fn keep(server: Arc<Server>, connection: Connection, launch: La
         Some(client) => client.send(&last_word, &[]).await.is_ok(),
         None => false,
     };
-    match (key, last_word) {
-        (Some(key), Reply::Ended { how }) if !told => drop(machines.keyed.lock().insert(key, Err(how))),
-        (Some(key), _) => drop(machines.keyed.lock().remove(&key)),
-        (None, _) => {}
+    if let Some(key) = key {
+        match last_word {
+            Reply::Ended { how } if !told => drop(machines.keyed.lock().insert(key.clone(), Err(how))),
+            _ => drop(machines.keyed.lock().remove(&key)),
+        }
+        // A daemon may have asked for it while it was ending.
+        while let Ok(late) = successors.try_recv() {
+            machines.hand_over(&key, late).await;
+        }
     }
     machines.count.send_modify(|count| *count -= 1);
 }

@@ -57,7 +57,7 @@ impl Runtime {
         // Parents come first, each with its id if it is to stay.
         let mut placed: HashMap<Name, Option<Id>> = HashMap::new();
         let keys: HashSet<Name> = found.iter().map(|(journal, ..)| journal.key.clone()).collect();
-        let mut pending = found;
+        let (mut pending, mut rebuilt) = (found, Vec::new());
         while !pending.is_empty() {
             let waits = |(_, record, _): &Found| matches!(&record.parent, Parent::Sandbox(key) if keys.contains(key) && !placed.contains_key(key));
             let (mut later, mut now): (Vec<Found>, Vec<Found>) = pending.into_iter().partition(waits);
@@ -69,13 +69,19 @@ impl Runtime {
                 let (key, parent) = (journal.key.clone(), self.find_parent(&record, &placed));
                 let sandbox = self.rebuild(journal, &record, contents, parent);
                 placed.insert(key, sandbox.as_ref().map(|sandbox| sandbox.id));
-                tasks.push(match sandbox {
-                    Some(sandbox) => sandbox.revive(),
-                    None => self.end_machine_of(record.state),
-                });
+                match sandbox {
+                    Some(sandbox) => rebuilt.push((sandbox, record.expires_unix_ms)),
+                    None => tasks.push(self.end_machine_of(record.state)),
+                }
             }
             pending = later;
         }
+        {
+            // A ttl that has run out waits for this lock, and so moves whole children up.
+            let _family = self.family.lock();
+            rebuilt.iter().for_each(|(sandbox, due_ms)| self.set_deadline(sandbox, *due_ms));
+        }
+        tasks.extend(rebuilt.iter().map(|(sandbox, _)| sandbox.revive()));
         let all_done = async {
             for task in tasks {
                 let _ = task.await;
@@ -188,7 +194,7 @@ impl Runtime {
                 .expose(&sandbox, *port, *address)
                 .inspect_err(|error| complain(&format_args!("port {port}: {error}")));
         }
-        self.set_deadline(&sandbox, record.expires_unix_ms);
+        sandbox.show_recorded_state();
         Some(sandbox)
     }
 
@@ -229,11 +235,13 @@ impl Runtime {
         self.finish_branches().await;
     }
 
-    /// Waits until the branches that were acknowledged are durable.
+    /// Waits until the branches that were acknowledged are durable, and writes what journals owe.
     pub(crate) async fn finish_branches(&self) {
         let snapshots: Vec<_> = self.family.lock().snapshots().collect();
         for snapshot in snapshots {
             let _ = snapshot.written().await;
         }
+        let sandboxes: Vec<_> = self.family.lock().sandboxes().cloned().collect();
+        sandboxes.iter().for_each(|sandbox| sandbox.journal.catch_up());
     }
 }

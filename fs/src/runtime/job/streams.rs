@@ -78,6 +78,14 @@ impl Job {
         }
     }
 
+    /// If its input is open, a wait for the next write or the close.
+    pub(in crate::runtime) fn input_stirs(&self) -> Option<impl Future<Output = ()> + use<>> {
+        let (tape, before) = (self.tape.clone(), self.tape.input.extent());
+        (!before.closed).then_some(async move {
+            tape.input.when(|now| now.len > before.len).await;
+        })
+    }
+
     pub(crate) fn write_input(&self, bytes: &[u8]) -> Result<()> {
         if self.tape.input.extent().closed {
             return Err(error!(EPIPE, "the job reads no more input"));

@@ -38,11 +38,12 @@ impl Jobs {
         }
     }
 
-    /// The guest has been put to sleep with its running jobs in it.
-    pub(in crate::runtime) fn detach(&self) {
+    /// The guest has been put to sleep with its running jobs in it. Gives them.
+    pub(in crate::runtime) fn detach(&self) -> Vec<Arc<Job>> {
         let mut table = self.table.lock();
         table.agent = None;
         table.by_id.values().for_each(|job| job.detach());
+        table.by_id.values().filter(|job| job.state() == "running").cloned().collect()
     }
 
     /// Takes the jobs that are away up again, on their guest's new connection.
@@ -94,10 +95,15 @@ impl Jobs {
         (table.agent, table.queue, table.waiting) = (None, VecDeque::new(), Vec::new());
     }
 
-    /// The same, and refuses new jobs with `message`.
-    pub(in crate::runtime) fn close(&self, reason: Reason, message: &str) {
-        self.table.lock().closed = Some(message.to_owned());
-        self.end_all(reason, message);
+    /// Refuses new jobs with `message`, until the next guest.
+    pub(in crate::runtime) fn refuse(&self, message: String) {
+        self.table.lock().closed = Some(message);
+    }
+
+    /// Ends every unfinished job for the reason that new ones are [refused](Self::refuse).
+    pub(in crate::runtime) fn close(&self) {
+        let message = self.table.lock().closed.clone().unwrap_or_default();
+        self.end_all(Reason::SandboxFailed, &message);
     }
 
     /// Frees the output, except what is still being read.

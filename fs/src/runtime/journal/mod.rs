@@ -106,6 +106,14 @@ impl Journal {
         }
     }
 
+    /// Writes what a full disk has held up, if there is room by now.
+    pub(super) fn catch_up(&self) {
+        let mut tail = self.state.lock();
+        if !tail.owed.is_empty() {
+            let _ = self.flush(&mut tail);
+        }
+    }
+
     fn flush(&self, tail: &mut Tail) -> Result<()> {
         if !tail.erased {
             let write = |file: File| {
@@ -148,6 +156,14 @@ impl Journal {
             all.try_for_each(|file| file.sync_all())
         };
         sync().map_err(|cause| Error::io("sync the sandbox's journal", cause))
+    }
+
+    /// The same for its record alone, or its erasure. It blocks.
+    pub(super) fn sync_record(&self) -> Result<()> {
+        self.flush(&mut self.state.lock())?;
+        let mut both = [self.dir.join(JOURNAL), self.dir.clone()].into_iter().flat_map(File::open);
+        both.try_for_each(|file| file.sync_all())
+            .map_err(|cause| Error::io("sync the sandbox's journal", cause))
     }
 
     /// From now on no daemon will find the sandbox.

@@ -66,21 +66,33 @@ impl Sandbox {
         }
     }
 
-    /// Brings a sandbox that was read from its journal back to its recorded state. The task completes
-    /// once it is there or has failed, or if it must start afresh, once that has begun.
-    pub(in crate::runtime) fn revive(self: &Arc<Self>) -> JoinHandle<()> {
+    /// Gives a sandbox that was read from its journal its recorded state, if that needs no guest.
+    pub(in crate::runtime) fn show_recorded_state(&self) {
         let state = self.recorded.lock().clone();
         match &state {
-            State::Hibernated(slumber) => drop(self.life.send_replace(Life::Hibernated(*slumber))),
-            State::Failed { cause } => drop(self.life.send_replace(self.fail("run", cause))),
+            State::Hibernated(slumber) => self.show(Life::Hibernated(*slumber)),
+            State::Failed { cause } => self.show(self.fail("run", cause)),
             State::Starting { .. } | State::Live { .. } => {}
         }
+    }
+
+    /// Brings its guest back. The task completes once that is there or has failed, or if it must
+    /// start afresh, once that has begun.
+    pub(in crate::runtime) fn revive(self: &Arc<Self>) -> JoinHandle<()> {
         let this = self.clone();
         tokio::spawn(async move {
             let _changing = this.changing.lock().await;
-            if let Err(error) = this.take_up(state).await {
-                this.apply(Event::NotStarted(error!(EIO, "it could not be adopted: {error}"))).await;
+            let state = this.recorded.lock().clone();
+            let taken_up = tokio::select! {
+                biased;
+                () = this.removed() => Err(Error::gone()),
+                taken_up = this.take_up(state.clone()) => taken_up,
+            };
+            let Err(error) = taken_up else { return };
+            if let State::Live { machine, .. } = state {
+                this.runtime.keeper.kill(&machine).await;
             }
+            this.apply(Event::NotStarted(error!(EIO, "it could not be adopted: {error}"))).await;
         })
     }
 
@@ -107,7 +119,7 @@ impl Sandbox {
                         libc::ESRCH => error!(ESRCH, "its VMM {}", failure.message),
                         _ => Error::from(failure),
                     })?;
-                let image = runtime.open_image(layer).await.inspect_err(|_| process.pidfd.kill())?;
+                let image = runtime.open_image(layer).await?;
                 let roots = Stored::blobs(&runtime.store, &image.chain, blob_role::ROOT).len();
                 let tenancy = Tenancy { session: Some(session), ..arrival.tenancy };
                 let vm = Vm::adopt(

@@ -30,7 +30,7 @@ impl Sandbox {
             match this.put_to_sleep(&guest).await {
                 Ok(slumber) => {
                     this.apply(Event::Slept(slumber)).await;
-                    this.jobs.detach();
+                    this.jobs.detach().into_iter().for_each(|job| this.rouse_on_input(job));
                 }
                 Err(error) => {
                     let _ = guest.vm.set_paused(paused).await;
@@ -86,6 +86,17 @@ impl Sandbox {
         }
     }
 
+    /// Wakes it once `job` is given more input, or its end.
+    fn rouse_on_input(self: &Arc<Self>, job: Arc<Job>) {
+        let (this, Some(stirs)) = (self.clone(), job.input_stirs()) else { return };
+        tokio::spawn(async move {
+            tokio::select! {
+                () = stirs => this.rouse_for(&job),
+                _ = this.life_when(|life| !matches!(life, Life::Hibernated(_))) => {}
+            }
+        });
+    }
+
     /// After a failure it stays hibernated, and whole.
     pub(super) async fn wake(self: Arc<Self>) -> Result<()> {
         let _changing = self.changing.lock().await;
@@ -121,8 +132,8 @@ impl Sandbox {
         let this = self.clone();
         spawn_blocking(move || {
             let _changing = this.changing.blocking_lock();
-            if !this.is_hibernated() {
-                // A hold that stays is dropped by the next daemon.
+            // No journal may name a layer that is gone. A hold that stays is dropped by the next daemon.
+            if !this.is_hibernated() && this.journal.sync_record().is_ok() {
                 let _ = this.runtime.store.let_go(&this.journal.key);
                 this.runtime.garbage.notify_one();
             }

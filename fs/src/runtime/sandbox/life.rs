@@ -127,8 +127,7 @@ impl Sandbox {
                 self.jobs.set_agent(Some(guest.vm.agent().clone()));
                 self.life.send_replace(new);
             } else {
-                self.life.send_replace(new);
-                self.jobs.set_agent(None);
+                self.show(new);
             }
             if matches!(old, Life::Hibernated(_)) {
                 self.let_go_of_slumber();
@@ -162,6 +161,17 @@ impl Sandbox {
         }
     }
 
+    /// Enters a state in which no job starts. Whoever is told that a job failed with the sandbox
+    /// finds the sandbox failed.
+    pub(super) fn show(&self, life: Life) {
+        let failed = matches!(life, Life::Failed(_));
+        self.life.send_replace(life);
+        self.jobs.set_agent(None);
+        if failed {
+            self.jobs.close();
+        }
+    }
+
     /// The state that `event` leads to, if it changes anything, and the guest that it leaves over.
     fn next(self: &Arc<Self>, life: &Life, event: Event) -> (Option<Life>, Option<Arc<Guest>>) {
         let turned = |guest, paused| if paused { Life::Paused(guest) } else { Life::Running(guest) };
@@ -191,7 +201,8 @@ impl Sandbox {
             }
             (_, Event::Removed, current) => {
                 self.journal.erase();
-                self.jobs.close(Reason::SandboxFailed, "the sandbox was removed");
+                self.jobs.refuse("the sandbox was removed".into());
+                self.jobs.close();
                 self.ports.close();
                 *self.deadline.lock() = None;
                 (Some(Life::Removed), current)
@@ -231,7 +242,7 @@ impl Sandbox {
         let cause = crate::one_line(cause);
         self.errors.record(operation, &cause);
         self.claim.lock().ram = 0;
-        self.jobs.close(Reason::SandboxFailed, &format!("the sandbox failed: {cause}"));
+        self.jobs.refuse(format!("the sandbox failed: {cause}"));
         Life::Failed(cause)
     }
 }
