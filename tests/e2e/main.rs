@@ -10,5 +10,6 @@ mod isolation;
 mod network;
 mod observing;
 mod packaging;
+mod surviving;
 mod users;
 mod working;

@@ -1,6 +1,6 @@
 //! Branching, restoring, and the layers that they leave in the store.
 
-mod dump;
+pub mod dump;
 pub mod support;
 
 mod damage;

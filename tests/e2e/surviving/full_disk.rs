@@ -1,0 +1,79 @@
+//! A store whose filesystem has no byte free.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::process::Command;
+
+use super::support::*;
+
+fn fill(host: &Host) {
+    let mut ballast = File::options().append(true).create(true).open(host.store.join("ballast")).unwrap();
+    let refusal = std::iter::repeat_with(|| ballast.write(&[1; 1 << 16])).find(Result::is_err).unwrap();
+    assert_eq!(errno(refusal), libc::ENOSPC);
+}
+
+fn make_room(host: &Host) {
+    fs::remove_file(host.store.join("ballast")).unwrap();
+}
+
+fn errors_and_no_damage(host: &Host) {
+    let [sandbox, sleeper] = ["a", "sleeper"].map(|name| child(&host.tag("tiny"), name));
+    sleeper.exec("echo kept >/note");
+    sleeper.ctl("hibernate");
+    sandbox.write("root/note", "kept");
+    let (pid, job) = (sandbox.pid(), gated(&sandbox, "job", "echo after"));
+    let files = store_files(host);
+    fill(host);
+
+    for parent in [&host.tag("tiny"), &sandbox] {
+        assert_eq!(errno(fs::create_dir(&parent.child("new").path)), libc::ENOSPC);
+    }
+    for line in ["branch new", "hibernate"] {
+        assert_eq!(errno(sandbox.try_ctl(line)), libc::ENOSPC);
+        assert_contains(&sandbox.last_error(), "No space left");
+    }
+    // Its output finds no room, and then its script finds none.
+    sandbox.write("exec", "echo lost");
+    assert_eq!(sandbox.exit(), 125);
+    sandbox.write("exec", format!("touch /ran # {}", "x".repeat(8192)));
+    assert_eq!(sandbox.exit(), 125);
+    // The journal's last block fills up too.
+    let refusal =
+        (0..100).map(|nth| fs::create_dir(&sandbox.job(&format!("j{nth}")).path)).find(Result::is_err);
+    assert_eq!(errno(refusal.unwrap()), libc::ENOSPC);
+    sandbox.ctl("env WORD=owed");
+    assert_eq!((sandbox.state(), sandbox.read("root/note")), ("running".into(), "kept".into()));
+    assert_eq!(store_files(host), files);
+    assert_sound(host);
+
+    make_room(host);
+    restart(host, keep);
+    assert_eq!(sandbox.exec("test ! -e /ran && echo $WORD"), "owed\n");
+
+    fill(host);
+    restart(host, crash);
+    assert_eq!([sandbox.state(), sleeper.state()], ["running", "hibernated"]);
+    assert_eq!(sleeper.read("root/note"), "kept\n");
+    make_room(host);
+    assert_eq!(sandbox.pid(), pid);
+    release(&sandbox, "job");
+    assert_eq!(job.answer(), "before\nafter\n");
+    sandbox.ctl("hibernate\nbranch new");
+    assert_eq!(host.tag("new").fork().exec("cat /note"), "kept");
+    assert_eq!(sleeper.exec("cat /note"), "kept\n");
+    assert_no_orphans(host);
+    assert_sound(host);
+}
+
+#[test]
+fn a_full_store_gives_errors_and_recovers_once_there_is_room() {
+    in_mount_namespace(|| {
+        let host = Host::unmounted();
+        fs::create_dir(&host.store).unwrap();
+        succeed(Command::new("mount").args(["-t", "tmpfs", "-o", "size=192m", "tmpfs"]).arg(&host.store));
+        mount_with_tiny(&host);
+        errors_and_no_damage(&host);
+        host.umount();
+        succeed(Command::new("umount").arg("--lazy").arg(&host.store));
+    });
+}
