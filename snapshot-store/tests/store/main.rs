@@ -5,6 +5,7 @@ mod damage;
 mod directory;
 mod format;
 mod full_disk;
+mod holds;
 mod layers;
 mod model;
 mod processes;

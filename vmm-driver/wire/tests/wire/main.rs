@@ -3,4 +3,5 @@
 mod delivery;
 mod encoding;
 mod hostile;
+mod succession;
 mod support;
