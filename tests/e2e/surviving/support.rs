@@ -183,7 +183,14 @@ pub fn in_mount_namespace(test: impl FnOnce() + Send) {
     }
     // It must be mounted where the other tests see it.
     tiny();
-    on_thread_with_mounts("private", test);
+    on_thread_with_mounts("private", || {
+        // This namespace's private copies of other trees would keep those alive after their unmounting.
+        let mounts = fs::read_to_string("/proc/thread-self/mounts").unwrap();
+        for line in mounts.lines().rev().filter(|line| line.starts_with("forkd")) {
+            let _ = forkd_fs::mounts::detach(line.split(' ').nth(1).unwrap().as_ref());
+        }
+        test();
+    });
 }
 
 /// `propagation` is what every mount of the new namespace is made.
