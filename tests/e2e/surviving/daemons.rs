@@ -57,12 +57,11 @@ fn an_upgrade_leaves_the_keeper_running() {
 
 #[test]
 fn a_container_that_binds_the_parent_as_a_slave_sees_each_new_mount() {
-    in_mount_namespace(|| {
-        let (host, inside) = (Host::unmounted(), tempfile::tempdir().unwrap());
-        let parent = host.dir.path();
+    in_mount_namespace(|host| {
+        let (parent, inside) = (host.dir.path(), tempfile::tempdir().unwrap());
         succeed(Command::new("mount").arg("--bind").args([parent, parent]));
         succeed(Command::new("mount").arg("--make-shared").arg(parent));
-        mount_with_tiny(&host);
+        mount(&host);
         child(&host.tag("tiny"), "a").exec("echo kept >/note");
 
         let ((ask, asked), (answer, answered)) = (mpsc::channel(), mpsc::channel());

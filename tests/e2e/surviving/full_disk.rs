@@ -67,11 +67,13 @@ fn errors_and_no_damage(host: &Host) {
 
 #[test]
 fn a_full_store_gives_errors_and_recovers_once_there_is_room() {
-    in_mount_namespace(|| {
-        let host = Host::unmounted();
+    in_mount_namespace(|host| {
+        let seed = host.dir.path().join("seed");
+        fs::rename(&host.store, &seed).unwrap();
         fs::create_dir(&host.store).unwrap();
         succeed(Command::new("mount").args(["-t", "tmpfs", "-o", "size=192m", "tmpfs"]).arg(&host.store));
-        mount_with_tiny(&host);
+        succeed(Command::new("cp").arg("-aT").args([&seed, &host.store]));
+        mount(&host);
         errors_and_no_damage(&host);
         host.umount();
         succeed(Command::new("umount").arg("--lazy").arg(&host.store));

@@ -174,22 +174,23 @@ pub fn assert_serves(address: &str) {
     assert_contains(&response, "\r\n\r\nserved\n");
 }
 
-/// Runs `test` on a thread with a mount namespace of its own, which takes root.
-pub fn in_mount_namespace(test: impl FnOnce() + Send) {
+/// Runs `test` on a thread with a mount namespace of its own, which takes root. It is given a host that
+/// has the snapshot `tiny` and is not mounted.
+pub fn in_mount_namespace(test: impl FnOnce(Host) + Send) {
     if !nix::unistd::geteuid().is_root() {
         let name = std::thread::current().name().unwrap_or("a test").to_owned();
         let notice = format!("\nSKIPPED: {name} did NOT run; a mount namespace needs root\n");
         return io::stderr().write_all(notice.as_bytes()).unwrap();
     }
-    // It must be mounted where the other tests see it.
-    tiny();
+    let host = private_host();
+    host.umount();
     on_thread_with_mounts("private", || {
         // This namespace's private copies of other trees would keep those alive after their unmounting.
         let mounts = fs::read_to_string("/proc/thread-self/mounts").unwrap();
         for line in mounts.lines().rev().filter(|line| line.starts_with("forkd")) {
             let _ = forkd_fs::mounts::detach(line.split(' ').nth(1).unwrap().as_ref());
         }
-        test();
+        test(host);
     });
 }
 
