@@ -59,8 +59,10 @@ fn a_vmm_dies_under_a_branch_and_a_hibernation() {
         let pid = sandbox.pid();
         signal(pid, Signal::SIGSTOP);
         std::thread::scope(|scope| {
-            let writers = ["branch lost", "hibernate"].map(|line| scope.spawn(|| sandbox.try_ctl(line)));
+            let branch = scope.spawn(|| sandbox.try_ctl("branch lost"));
             eventually("the branch begins", || host.root.join("lost").exists());
+            let writers = [branch, scope.spawn(|| sandbox.try_ctl("hibernate"))];
+            await_idle(daemon_pid(host));
             signal(pid, Signal::SIGKILL);
             assert_eq!(writers.map(|writer| errno(writer.join().unwrap())), [libc::EIO; 2]);
         });
