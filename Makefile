@@ -4,7 +4,7 @@ FILTER ?=
 FORKD_ROOT ?= /forkd
 TEST_ARGS = $(FILTER)
 
-.PHONY: build demo lint test test-qemu test-firecracker test-old-host test-install soak
+.PHONY: build demo lint test test-all test-qemu test-firecracker test-old-host test-examples test-install soak
 .PHONY: install uninstall deb test-service demo-deps test-deps
 # Each step already uses the whole machine, and a notice of skipped tests must come last.
 .NOTPARALLEL:
@@ -29,7 +29,8 @@ demo: demo-deps build
 lint: test-deps
 	@scripts/lint
 
-test: test-qemu test-firecracker test-old-host
+test: export CORE = 1
+test test-all: test-qemu test-firecracker test-old-host
 
 test-qemu: test-deps
 	cargo test --release --workspace --locked -- $(TEST_ARGS)
@@ -42,7 +43,10 @@ test-old-host: test-deps
 
 soak: TEST_ARGS += --ignored
 soak: export NESTED_TIMEOUT ?= 14400
-soak: test
+soak: test-all
+
+test-examples: test-deps
+	cargo test --release --workspace --locked -- --ignored slow_example
 
 test-install: demo-deps
 	@scripts/test-install
