@@ -12,6 +12,9 @@ pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
 
+    #[error(transparent)]
+    Container(#[from] forkd_oci::Error),
+
     #[error("no cache directory: set FORKD_CACHE, XDG_CACHE_HOME or HOME")]
     NoCacheDir,
 

@@ -5,6 +5,7 @@
 
 mod cache;
 mod compression;
+mod container;
 mod debian;
 mod digest;
 mod error;

@@ -13,7 +13,7 @@ use crate::tools::MKSQUASHFS;
 use crate::tree::{Limits, Tree};
 use crate::{Progress, compression, squashfs};
 
-const GUEST_LIMITS: Limits = Limits { content: 64 << 30, metadata: 1 << 30 };
+pub(crate) const GUEST_LIMITS: Limits = Limits { content: 64 << 30, metadata: 1 << 30 };
 
 impl Cache {
     /// A squashfs image of a directory, or of a tar archive that is plain or compressed with gzip,

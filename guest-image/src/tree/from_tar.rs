@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
+use super::layers::Fresh;
 use super::pax::{self, Records};
 use super::{Data, Device, Extent, Kind, Node, Tree, about, clamp_time, is_storable_xattr, relative_path};
 use crate::error::invalid;
@@ -37,24 +38,46 @@ impl Limits {
 impl Tree {
     /// Reads `input` up to its end-of-archive marker. File contents go to `spool`, an empty file.
     pub fn from_tar(input: &mut dyn Read, spool: File, limits: Limits) -> io::Result<Tree> {
-        let mut reader = Reader { input, spool: Rc::new(spool), spooled: 0, limits, content: 0, metadata: 0 };
         let mut tree = Tree::default();
+        tree.extract(input, &mut Spending::new(spool, limits), None).map(|()| tree)
+    }
+
+    /// With `layer`, the archive is a container image's layer over this tree.
+    pub(super) fn extract(
+        &mut self,
+        input: &mut dyn Read,
+        spent: &mut Spending,
+        layer: Option<Fresh>,
+    ) -> io::Result<()> {
+        let mut reader = Reader { input, spent, layer };
         while let Some((header, records)) = reader.next_member()? {
             let name = records.get("GNU.sparse.name").or(records.get("path"));
             let name = name.map_or_else(|| header.path_bytes(), Into::into);
-            reader.add(&mut tree, &name, &header, &records).map_err(|error| about(&name, error))?;
+            reader.add(self, &name, &header, &records).map_err(|error| about(&name, error))?;
         }
-        Ok(tree)
+        Ok(())
     }
 }
 
-struct Reader<'a> {
-    input: &'a mut dyn Read,
+/// What the archives of one tree have taken so far.
+pub(super) struct Spending {
     spool: Rc<File>,
     spooled: u64,
     limits: Limits,
     content: u64,
     metadata: u64,
+}
+
+impl Spending {
+    pub(super) fn new(spool: File, limits: Limits) -> Self {
+        Self { spool: Rc::new(spool), spooled: 0, limits, content: 0, metadata: 0 }
+    }
+}
+
+struct Reader<'a> {
+    input: &'a mut dyn Read,
+    spent: &'a mut Spending,
+    layer: Option<Fresh>,
 }
 
 impl Reader<'_> {
@@ -64,10 +87,10 @@ impl Reader<'_> {
         let mut extensions = 0u64;
         loop {
             let mut header = Header::new_old();
-            self.fill(header.as_mut_bytes())?;
+            self.fill_or_end(header.as_mut_bytes())?;
             if header.as_bytes().iter().all(|&byte| byte == 0) {
                 // One zeroed header in a damaged archive must not pass for its end.
-                self.fill(header.as_mut_bytes())?;
+                self.fill_or_end(header.as_mut_bytes())?;
                 let ended = extensions == 0 && header.as_bytes().iter().all(|&byte| byte == 0);
                 return if ended {
                     Ok(None)
@@ -106,7 +129,11 @@ impl Reader<'_> {
     }
 
     fn add(&mut self, tree: &mut Tree, name: &[u8], header: &Header, records: &Records) -> io::Result<()> {
-        let path = relative_path(name)?;
+        let place = |name: &[u8], tree: &Tree, layered: bool| {
+            relative_path(name).and_then(|path| if layered { tree.place(&path) } else { Ok(path) })
+        };
+        let layered = self.layer.is_some();
+        let path = place(name, tree, layered)?;
         let link = records.get("linkpath").map(Into::into).or(header.link_name_bytes()).unwrap_or_default();
         let kind = match header.entry_type() {
             EntryType::Link => None,
@@ -124,13 +151,20 @@ impl Reader<'_> {
         };
         let node = match kind {
             Some(kind) => Rc::new(node(kind, header, records)?),
-            None => match tree.nodes.get(&relative_path(&link)?) {
+            None => match tree.nodes.get(&place(&link, tree, layered)?) {
                 Some(target) if !target.is_dir() => Rc::clone(target),
                 _ => return Err(invalid("the hard link's target is not an earlier file in the archive")),
             },
         };
+        if let Some(fresh) = &mut self.layer {
+            if tree.white_out(&path, fresh)? {
+                return self.spend_metadata(NODE_COST);
+            }
+            fresh.add(&path);
+        }
+        let len = path.as_os_str().len().max(name.len()) as u64;
         let nodes = 1 + tree.insert(path, node)? as u64;
-        self.spend_metadata(nodes * (NODE_COST + name.len() as u64))
+        self.spend_metadata(nodes * (NODE_COST + len))
     }
 
     fn file(&mut self, header: &Header, records: &Records) -> io::Result<Kind> {
@@ -153,15 +187,18 @@ impl Reader<'_> {
         if total != stored {
             return Err(bad_map());
         }
-        self.content = self.content.saturating_add(size);
-        if self.content > self.limits.content {
-            return Err(invalid(format!("the files come to more than {} GiB", self.limits.content >> 30)));
+        self.spent.content = self.spent.content.saturating_add(size);
+        if self.spent.content > self.spent.limits.content {
+            return Err(invalid(format!(
+                "the files come to more than {} GiB",
+                self.spent.limits.content >> 30
+            )));
         }
 
-        let (spool, start) = (Rc::clone(&self.spool), self.spooled);
+        let (spool, start) = (Rc::clone(&self.spent.spool), self.spent.spooled);
         self.copy(stored, &mut &*spool)?;
         self.skip_padding(stored)?;
-        self.spooled += stored;
+        self.spent.spooled += stored;
         Ok(Kind::File { size, data: Data::Spooled { spool, start, extents } })
     }
 
@@ -220,9 +257,9 @@ impl Reader<'_> {
     }
 
     fn spend_metadata(&mut self, bytes: u64) -> io::Result<()> {
-        self.metadata = self.metadata.saturating_add(bytes);
-        if self.metadata > self.limits.metadata {
-            let limit = self.limits.metadata >> 20;
+        self.spent.metadata = self.spent.metadata.saturating_add(bytes);
+        if self.spent.metadata > self.spent.limits.metadata {
+            let limit = self.spent.limits.metadata >> 20;
             return Err(invalid(format!("too many files: names and attributes take more than {limit} MiB")));
         }
         Ok(())
@@ -235,6 +272,16 @@ impl Reader<'_> {
         })
     }
 
+    /// Some tools end a layer right after its last byte of content. A layer's digest shows whether it
+    /// is whole, so there the end of the input reads as zeros.
+    fn fill_or_end(&mut self, buffer: &mut [u8]) -> io::Result<()> {
+        buffer.fill(0);
+        let Some((first, rest)) = buffer.split_at_mut_checked(1).filter(|_| self.layer.is_some()) else {
+            return self.fill(buffer);
+        };
+        if self.input.read(first)? == 0 { Ok(()) } else { self.fill(rest) }
+    }
+
     fn copy(&mut self, len: u64, output: &mut impl io::Write) -> io::Result<()> {
         let mut output = io::BufWriter::with_capacity(1 << 16, output);
         let copied = io::copy(&mut self.input.take(len), &mut output)?;
@@ -242,7 +289,7 @@ impl Reader<'_> {
     }
 
     fn skip_padding(&mut self, len: u64) -> io::Result<()> {
-        self.fill(&mut [0; size_of::<Header>()][..(len.wrapping_neg() % BLOCK) as usize])
+        self.fill_or_end(&mut [0; size_of::<Header>()][..(len.wrapping_neg() % BLOCK) as usize])
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod from_dir;
 mod from_tar;
+mod layers;
 mod pax;
 mod to_tar;
 
