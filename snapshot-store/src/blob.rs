@@ -18,7 +18,7 @@ use crate::staging::Staged;
 use crate::{Digest, Object, Result, Store};
 
 /// A jailed VMM runs as another user, and is handed the file itself. The directory stays private.
-const BLOB_MODE: u32 = 0o444;
+pub(crate) const BLOB_MODE: u32 = 0o444;
 
 /// A layer's reference to a blob.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -58,12 +58,18 @@ impl Staged {
         // Timestamps can be coarse. Backdated, the file gets a new stamp from even a prompt write.
         self.file.set_modified(SystemTime::now() - Duration::from_secs(2))?;
         // Linking first lets one fsync cover the link count, which a directory's fsync need not.
+        self.link()?;
+        self.file.sync_all()
+    }
+
+    /// Gives it its name in `tmp/`.
+    pub fn link(&mut self) -> io::Result<&Path> {
         if !self.linked {
             let descriptor = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             linkat(AT_FDCWD, descriptor.as_str(), AT_FDCWD, &self.path, AtFlags::AT_SYMLINK_FOLLOW)?;
             self.linked = true;
         }
-        self.file.sync_all()
+        Ok(&self.path)
     }
 
     /// Moves the synced file to `path`, replacing what is there. The caller syncs the directory.
