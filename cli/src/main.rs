@@ -11,6 +11,7 @@ mod manual;
 mod mount;
 mod progress;
 mod quickstart;
+mod transfer;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     Umount(mount::UmountArgs),
     /// Boot a guest, prepare it and keep it as a snapshot
     Bake(Box<bake::Args>),
+    #[command(flatten)]
+    Transfer(transfer::Command),
     /// Show snapshots and sandboxes as a family tree
     Ls(list::Args),
     /// Check this host, with a fix for each problem
@@ -65,6 +68,7 @@ fn main() -> ExitCode {
         Command::Mount(args) => mount::mount(&args, &std::env::args_os().skip(2).collect::<Vec<_>>()),
         Command::Umount(args) => mount::umount(&args),
         Command::Bake(args) => bake::run(&args),
+        Command::Transfer(command) => transfer::run(command),
         Command::Ls(args) => list::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Bench(args) => bench::run(&args),
@@ -81,6 +85,10 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn now_unix_ms() -> anyhow::Result<u64> {
+    Ok(std::time::UNIX_EPOCH.elapsed()?.as_millis().try_into()?)
 }
 
 /// Writes a command's result. A reader that has gone, as `head` does, is no error.

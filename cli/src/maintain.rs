@@ -39,7 +39,9 @@ impl Args {
 }
 
 pub fn gc(args: &Args) -> Result<()> {
-    let report = args.open()?.gc()?;
+    let store = args.open()?;
+    let mut report = store.gc()?;
+    report.bytes += crate::transfer::forget_downloads(store.dir());
     let summary = format!(
         "removed {} layers and {} images, {}",
         report.layers,

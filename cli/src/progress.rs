@@ -1,9 +1,10 @@
 //! Progress of long steps on stderr: a spinner on a terminal, plain lines elsewhere.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal, Read};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use forkd_fs::units::format_size;
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// Without a terminal, a step reports its detail at most this often.
@@ -28,6 +29,59 @@ impl Step {
             }
             (None, _) => {}
         }
+    }
+}
+
+/// Bytes on their way: a bar on a terminal, and elsewhere a line now and then.
+pub struct Transfer {
+    title: String,
+    bar: ProgressBar,
+    last_line: Mutex<Instant>,
+}
+
+struct Counted<'a, R>(&'a Transfer, R);
+
+impl Transfer {
+    pub fn new(title: &str, total: u64) -> Self {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")
+            .expect("the template is valid");
+        let bar = ProgressBar::new(total).with_style(style).with_message(title.to_owned());
+        if bar.is_hidden() {
+            eprintln!("{title}: {}", format_size(total));
+        }
+        Self { title: title.to_owned(), bar, last_line: Mutex::new(Instant::now()) }
+    }
+
+    pub fn count<R: Read>(&self, reader: R) -> impl Read + use<'_, R> {
+        Counted(self, reader)
+    }
+
+    pub fn restart(&self) {
+        self.bar.set_position(0);
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (Transfer { title, bar, last_line }, count) = (self.0, self.1.read(buffer)?);
+        bar.inc(count as u64);
+        if let Some(mut last) =
+            last_line.lock().ok().filter(|last| bar.is_hidden() && last.elapsed() >= QUIET_TIME)
+        {
+            *last = Instant::now();
+            eprintln!(
+                "{title}: {} of {}",
+                format_size(bar.position()),
+                format_size(bar.length().unwrap_or(0))
+            );
+        }
+        Ok(count)
     }
 }
 

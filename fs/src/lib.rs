@@ -22,4 +22,4 @@ pub mod units;
 
 pub use error::{Error, Result, one_line};
 pub use runtime::{Limits, Status, Stored, blob_role};
-pub use settings::line as ctl_line;
+pub use settings::{line as ctl_line, portable_settings};

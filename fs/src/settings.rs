@@ -163,6 +163,17 @@ impl Settings {
     }
 }
 
+/// Stored settings as they may go to another host, or come from one: with no variable's value and no
+/// network. Also gives the names of the variables that were left out.
+pub fn portable_settings(text: &str) -> Result<(String, Vec<String>)> {
+    let (mut settings, mut left_out) = (Settings::parse(text)?, Vec::new());
+    settings.bounds.host.network = Default::default();
+    settings.env.retain(|name, value| {
+        value.as_ref().map(|_| left_out.push(String::from_utf8_lossy(name).into())).is_none()
+    });
+    Ok((settings.render(), left_out))
+}
+
 /// One `ctl` line, in the `quoted` form if the plain one would not read back the same.
 pub fn line(verb: &str, argument: &[u8]) -> String {
     match str::from_utf8(argument) {

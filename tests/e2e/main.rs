@@ -7,6 +7,7 @@ mod harness;
 mod branching;
 mod forking;
 mod isolation;
+mod moving;
 mod network;
 mod observing;
 mod packaging;

@@ -72,8 +72,7 @@ fn metrics_pass_promtool_and_count() {
     assert!(sample("forkd_sandboxes_active") >= 1.0 && sample("forkd_snapshots_total") >= 1.0);
     assert!(sample("forkd_branches_in_flight") <= sample("forkd_branch_concurrency_cap"));
     assert_eq!(sample(&format!("forkd_build_info{{version=\"{}\"}}", env!("CARGO_PKG_VERSION"))), 1.0);
-    let promtool = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/tools/promtool");
-    succeed(Command::new(promtool).args(["check", "metrics"]).stdin(fs::File::open(&file).unwrap()));
+    succeed(Command::new(tool("promtool")).args(["check", "metrics"]).stdin(fs::File::open(&file).unwrap()));
 }
 
 #[test]

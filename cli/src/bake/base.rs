@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use forkd_fs::{Status, Stored, blob_role};
 use forkd_image::Cache;
-use forkd_store::{LayerWriter, Store, Tag};
+use forkd_oci::Defaults;
+use forkd_store::{LayerWriter, Store};
 use forkd_vmm::net::Policy;
 use forkd_vmm::process::Restraints;
 use forkd_vmm::wire::{ByteBuf, ImageConfig, JobSpec, Lane, Program, Request};
@@ -20,6 +20,7 @@ use nix::unistd::{Whence, lseek};
 use tokio::runtime::Runtime;
 
 use super::Args;
+use super::guest_files::ByAgent;
 use super::prepare::{self, TICK, Task, Workbench};
 use crate::direct::{self, Scratch};
 use crate::progress::step;
@@ -34,6 +35,8 @@ struct Oven<'a> {
     kernel: PathBuf,
     initramfs: PathBuf,
     roots: Vec<PathBuf>,
+    /// The settings of the container image, if the root is one.
+    image: Defaults,
 }
 
 struct Guest<'a> {
@@ -52,18 +55,32 @@ pub(super) fn bake(status: &Status, args: &Args) -> Result<()> {
         None => cache.debian_kernel(&|line| step.detail(line)),
     })?;
     let packages = args.debian.iter().flatten().flat_map(|list| list.split_whitespace()).map(str::to_owned);
-    let root = step("Preparing the root image", |step| match &args.rootfs {
-        Some(source) => cache.root_from(source, &|line| step.detail(line)),
-        None => cache.debian_root(&packages.collect::<Vec<_>>(), &|line| step.detail(line)),
+    let (root, image) = step("Preparing the root image", |step| {
+        let progress = &|line: &str| step.detail(line);
+        match (&args.image, &args.rootfs) {
+            (Some(name), _) => cache.container_root(name, progress),
+            (_, Some(source)) => cache.root_from(source, progress).map(|root| (root, Defaults::default())),
+            _ => cache
+                .debian_root(&packages.collect::<Vec<_>>(), progress)
+                .map(|root| (root, Defaults::default())),
+        }
     })?;
     let initramfs = cache.initramfs(&kernel, forkd_vmm::AGENT_PROGRAM)?;
-    let mut oven =
-        Oven { executor: Runtime::new()?, status, args, kernel: kernel.image, initramfs, roots: vec![root] };
+    let mut oven = Oven {
+        executor: Runtime::new()?,
+        status,
+        args,
+        kernel: kernel.image,
+        initramfs,
+        roots: vec![root],
+        image,
+    };
 
-    let changes = (!args.run.is_empty()).then(|| oven.build_root_layer(&cache)).transpose()?;
+    let changes =
+        (!args.run.is_empty() || !args.copy.is_empty()).then(|| oven.build_root_layer(&cache)).transpose()?;
     oven.roots.extend(changes.as_deref().map(Path::to_owned));
     let guest = oven.boot(None, args.net.clone().unwrap_or_default())?;
-    guest.configure(args, true)?;
+    guest.configure(oven.config_for_jobs()?)?;
     guest.rehearse()?;
     prepare::start_and_warm(&guest, args)?;
     step("Writing the snapshot", |_| oven.store(&guest))
@@ -76,6 +93,44 @@ impl Oven<'_> {
             cpus: self.args.cpus,
             network_card: self.status.abilities.card_obstacle.is_none(),
         }
+    }
+
+    /// The image's settings, under those of `--env`.
+    fn config(&self) -> Result<ImageConfig> {
+        let inherited = self.image.env.iter().flatten().filter_map(|line| line.split_once('='));
+        let variables =
+            inherited.map(|(name, value)| (name.as_bytes(), value.as_bytes())).chain(self.args.variables()?);
+        Ok(ImageConfig {
+            env: variables.map(|(name, value)| (ByteBuf::from(name), ByteBuf::from(value))).collect(),
+            cwd: self.image.working_dir.as_deref().filter(|dir| !dir.is_empty()).map(ByteBuf::from),
+            ..ImageConfig::default()
+        })
+    }
+
+    /// A `--run` may be what makes the user or the `--workdir`, so it has neither.
+    fn config_for_run(&self) -> Result<ImageConfig> {
+        let mut config = self.config()?;
+        let secrets = self.args.secrets()?;
+        config.env.extend(
+            secrets
+                .iter()
+                .map(|(name, value)| (ByteBuf::from(name.as_bytes()), ByteBuf::from(value.as_bytes()))),
+        );
+        Ok(config)
+    }
+
+    fn config_for_jobs(&self) -> Result<ImageConfig> {
+        let (config, Args { workdir, user, runtime, .. }) = (self.config()?, self.args);
+        Ok(ImageConfig {
+            cwd: workdir.as_ref().map(|dir| ByteBuf::from(dir.as_os_str().as_bytes())).or(config.cwd),
+            user: user.clone().or_else(|| self.image.user.clone().filter(|user| !user.is_empty())),
+            runtime: runtime
+                .iter()
+                .flat_map(|runtime| &runtime.0)
+                .map(|word| ByteBuf::from(word.as_str()))
+                .collect(),
+            ..config
+        })
     }
 
     fn boot(&self, disk: Option<&Scratch>, network: Policy) -> Result<Guest<'_>> {
@@ -116,8 +171,12 @@ impl Oven<'_> {
         let made = Command::new(mkfs).args(options).arg(&disk.path).output()?;
         ensure!(made.status.success(), "mkfs.ext4 failed: {}", String::from_utf8_lossy(&made.stderr).trim());
 
-        let guest = self.boot(Some(&disk), self.args.network_for_run(self.status))?;
-        guest.configure(self.args, false)?;
+        let network =
+            if self.args.run.is_empty() { Policy::default() } else { self.args.network_for_run(self.status) };
+        let guest = self.boot(Some(&disk), network)?;
+        guest.configure(self.config_for_run()?)?;
+        let files = ByAgent { executor: &self.executor, agent: guest.vm.agent() };
+        self.args.copies()?.iter().try_for_each(|copy| copy.run(&files))?;
         prepare::run_commands(&guest, self.args)?;
         step("Adding the changes to the root image", |_| {
             let channel = guest.vm.agent().start(direct::job(Program::ExportChanges));
@@ -148,11 +207,7 @@ impl Oven<'_> {
         };
         let references = blobs.iter().map(|(role, blob)| blob.reference(role)).collect();
         let chain = layer.commit(&device_state, references, stored.to_value())?;
-        let created_unix_ms = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?;
-        Ok(store.create_tag(
-            &self.args.tag,
-            &Tag { layer: chain.id(), created_unix_ms, meta: serde_json::json!({}) },
-        )?)
+        self.args.publish(&store, chain.id(), serde_json::json!({}))
     }
 }
 
@@ -171,23 +226,7 @@ fn copy_sparse(memory: &File, layer: &mut LayerWriter) -> Result<()> {
 }
 
 impl Guest<'_> {
-    /// Sets the image's defaults. A `--run` may be what makes the user or the directory, so those
-    /// two wait for the `final` guest.
-    fn configure(&self, args: &Args, r#final: bool) -> Result<()> {
-        let config = ImageConfig {
-            env: args
-                .variables()?
-                .into_iter()
-                .map(|(name, value)| (ByteBuf::from(name), ByteBuf::from(value)))
-                .collect(),
-            cwd: args
-                .workdir
-                .as_ref()
-                .filter(|_| r#final)
-                .map(|dir| ByteBuf::from(dir.as_os_str().as_bytes())),
-            user: args.user.clone().filter(|_| r#final),
-            runtime: Vec::new(),
-        };
+    fn configure(&self, config: ImageConfig) -> Result<()> {
         self.executor.block_on(self.vm.agent().request(Request::Configure(config)))?;
         Ok(())
     }

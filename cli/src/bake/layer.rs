@@ -10,6 +10,7 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result};
 use forkd_fs::ctl_line;
+use forkd_store::Store;
 use forkd_vmm::process::PidFd;
 
 use super::Args;
@@ -26,6 +27,7 @@ pub(super) fn bake(tree: &Tree, parent: &str, args: &Args) -> Result<()> {
     let defaults: String =
         workdir.chain(args.user.iter().map(|user| ctl_line("user", user.as_bytes()))).collect();
     sandbox.ctl("wait")?;
+    args.copies()?.iter().try_for_each(|copy| copy.run(sandbox))?;
     if !args.run.is_empty() {
         sandbox.ctl(&format!("net {}", args.network_for_run(&tree.status)))?;
     }
@@ -33,6 +35,9 @@ pub(super) fn bake(tree: &Tree, parent: &str, args: &Args) -> Result<()> {
     sandbox.ctl(&format!("net {}", args.net.clone().unwrap_or_default()))?;
     sandbox.ctl(&defaults)?;
     prepare::start_and_warm(sandbox, args)?;
+    if args.replace && tree.has(args.tag.as_str()) {
+        return replace(tree, sandbox, args);
+    }
     sandbox.ctl(&format!("net none\nbranch {}", args.tag))?;
     // What the daemon's user bakes is for the whole group, as a base is.
     if tree.is_ours() {
@@ -41,6 +46,18 @@ pub(super) fn bake(tree: &Tree, parent: &str, args: &Args) -> Result<()> {
             .with_context(|| format!("cannot share {path:?}"))?;
     }
     Ok(())
+}
+
+/// The tree never replaces a name, so the branch gets a passing one.
+fn replace(tree: &Tree, sandbox: &Dir, args: &Args) -> Result<()> {
+    let passing = format!("baking-{}", std::process::id());
+    sandbox.ctl(&format!("net none\nbranch {passing}"))?;
+    let (branch, store) = (tree.snapshot(&passing)?, Store::open(&tree.status.store)?);
+    let tag = store.tag(&passing.parse()?)?.context("the branch was removed")?;
+    // If this process is killed, the daemon drops the name.
+    branch.ctl("expire 1m")?;
+    let replaced = args.publish(&store, tag.layer, tag.meta);
+    branch.remove().and(replaced)
 }
 
 impl Workbench for Dir {

@@ -1,6 +1,8 @@
 //! `forkd bake`: boot, prepare, snapshot. The tag is made last, so a failed bake leaves none.
 
 mod base;
+mod copy;
+mod guest_files;
 mod layer;
 mod prepare;
 
@@ -8,10 +10,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ArgGroup;
 use forkd_fs::units::{format_size, parse_size};
-use forkd_store::Name;
+use forkd_store::{Digest, Name, Store, Tag};
 use forkd_vmm::net::Policy;
 
 use crate::client::Tree;
@@ -30,16 +32,31 @@ pub struct Args {
     /// Start from a directory or a tar archive
     #[arg(long, group = "source", value_name = "DIR|TAR")]
     rootfs: Option<PathBuf>,
+    /// Start from a container image: in a registry, oci:DIR[:TAG] or docker-archive:FILE
+    #[arg(long, group = "source", value_name = "REF")]
+    image: Option<String>,
     /// Start from a snapshot, and store only what changes
-    #[arg(long, group = "source", value_name = "TAG", conflicts_with_all = ["memory", "cpus", "kernel"])]
+    #[arg(long, group = "source", value_name = "TAG", conflicts_with_all = ["memory", "cpus", "kernel", "runtime"])]
     from: Option<String>,
+    /// A host file or directory to put into the image, before any --run; may be repeated
+    #[arg(long, value_name = "SRC:DST")]
+    copy: Vec<OsString>,
+    /// A variable of yours that --run sees and no snapshot holds; may be repeated
+    #[arg(long, value_name = "NAME")]
+    secret: Vec<OsString>,
+    /// What runs `eval`: python, node, or the path in the guest of your own [default: python]
+    #[arg(long, value_name = "python|node|PATH", value_parser = runtime)]
+    runtime: Option<Runtime>,
+    /// Take the place of a snapshot with this name, whose children run on
+    #[arg(long)]
+    replace: bool,
     /// A shell command, run as root, whose files become part of the image; may be repeated
     #[arg(long, value_name = "CMD")]
     run: Vec<OsString>,
     /// A shell command to leave running; the bake goes on once it ends or the guest is idle
     #[arg(long, value_name = "CMD")]
     start: Vec<OsString>,
-    /// Python code to run in the interpreter that `eval` will use
+    /// Code to run in the interpreter that `eval` will use
     #[arg(long, value_name = "CODE")]
     warm: Vec<OsString>,
     /// What the bake may reach, as after `net` in ctl [default: public for --run, else none]
@@ -62,6 +79,20 @@ pub struct Args {
     /// Who runs jobs, `--start` and `--warm`
     #[arg(long, value_name = "USER[:GROUP]")]
     user: Option<String>,
+}
+
+/// The command that starts an interpreter. It is empty for the agent's own.
+#[derive(Clone)]
+struct Runtime(Vec<String>);
+
+fn runtime(text: &str) -> Result<Runtime> {
+    let command: &[&str] = match text.to_lowercase().as_str() {
+        "python" | "python3" => &[],
+        "node" | "nodejs" => &["node", "--expose-internals", "--no-warnings", "-e", include_str!("node.js")],
+        _ if text.starts_with('/') => &[text],
+        _ => bail!("write python, node, or an absolute path in the guest"),
+    };
+    Ok(Runtime(command.iter().map(|word| (*word).to_owned()).collect()))
 }
 
 fn memory(text: &str) -> Result<u64> {
@@ -87,6 +118,38 @@ impl Args {
         }
     }
 
+    fn copies(&self) -> Result<Vec<copy::Copy>> {
+        self.copy.iter().map(|text| copy::Copy::parse(text)).collect()
+    }
+
+    /// Each `--secret`, with its value.
+    fn secrets(&self) -> Result<Vec<(OsString, OsString)>> {
+        ensure!(
+            self.secret.is_empty() || self.from.is_none(),
+            "--secret cannot go with --from, whose guest's memory is stored; use it in the bake of the base"
+        );
+        let secret = |name: &OsString| {
+            ensure!(
+                !name.as_bytes().contains(&b'='),
+                "--secret takes the name of a variable, and never its value"
+            );
+            Ok((
+                name.clone(),
+                std::env::var_os(name)
+                    .with_context(|| format!("--secret {name:?}: you have no such variable"))?,
+            ))
+        };
+        self.secret.iter().map(secret).collect()
+    }
+
+    /// Gives `layer` the name, at once and in place of any snapshot that has it and is to be replaced.
+    fn publish(&self, store: &Store, layer: Digest, mut meta: serde_json::Value) -> Result<()> {
+        let old = store.tag(&self.tag).ok().flatten().filter(|_| self.replace);
+        old.inspect(|old| meta["ownership"] = old.meta["ownership"].clone());
+        let tag = Tag { layer, created_unix_ms: crate::now_unix_ms()?, meta };
+        Ok(if self.replace { store.replace_tag(&self.tag, &tag) } else { store.create_tag(&self.tag, &tag) }?)
+    }
+
     /// Each `--env`, as a name and a value.
     fn variables(&self) -> Result<Vec<(&[u8], &[u8])>> {
         let split = self.env.iter().map(|assignment| {
@@ -103,11 +166,13 @@ pub fn run(args: &Args) -> Result<()> {
     let tag = args.tag.as_str();
     let path = tree.root.join(tag);
     ensure!(
-        !tree.has(tag),
-        "the snapshot {tag} exists; choose another name, or `rm -rf {}` first",
-        path.display()
+        args.replace || !tree.has(tag),
+        "the snapshot {tag} exists; choose another name, or add --replace"
     );
-    args.variables()?;
+    args.variables().and(args.copies()).and(args.secrets())?;
+    if args.replace {
+        tree.require_operator("replace a snapshot")?;
+    }
     match &args.from {
         Some(parent) => layer::bake(&tree, parent, args)?,
         None => {

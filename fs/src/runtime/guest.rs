@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use forkd_store::Chain;
+use forkd_vmm::process::Isolation;
 use forkd_vmm::{Ready, RestoreFiles, Tenancy, Vm};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
@@ -67,6 +68,12 @@ impl Runtime {
         let turn = async {
             let image = seed.image().await?;
             image.stored.machine.check(&self.site.engine)?;
+            if self.abilities.isolation == Isolation::None && self.store.has_imports() {
+                return Err(error!(
+                    EOPNOTSUPP,
+                    "this store holds snapshots from elsewhere, which run only in a jail; see `forkd doctor`"
+                ));
+            }
             image.files(self).await?;
             Ok::<_, Error>((image, self.starts.acquire().await))
         };

@@ -62,6 +62,11 @@ pub fn assert_contains(haystack: &str, needle: &str) {
     assert!(haystack.contains(needle), "{needle:?} is not in {haystack:?}");
 }
 
+/// A program that scripts/install-deps has unpacked.
+pub fn tool(name: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/tools").join(name)
+}
+
 pub fn is_alive(pid: u32) -> bool {
     std::path::Path::new(&format!("/proc/{pid}")).exists()
 }

@@ -1,0 +1,210 @@
+//! `forkd push` and `forkd pull`: a snapshot as an OCI artifact, with one compressed blob for each part.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use forkd_fs::units::format_size;
+use forkd_oci::{Descriptor, Digest, Hashing, MANIFEST_TYPE, Manifest, Reference, Registry, Verified};
+use forkd_store::{Name, Store};
+
+use super::contents::{Contents, Part};
+use super::pack::{BUFFER, compressor};
+use crate::client::Tree;
+use crate::progress::Transfer;
+
+const CONFIG_TYPE: &str = "application/vnd.forkd.snapshot.config.v1+json";
+const PART_TYPE: &str = "application/vnd.forkd.snapshot.part.v1+zstd";
+/// In the store: finished downloads, and the descriptor that each part last travelled under.
+const TRANSFERS: &str = "transfers";
+
+struct Transfers(PathBuf);
+
+impl Transfers {
+    fn open(store: &Store) -> Result<Self> {
+        let dir = store.dir().join(TRANSFERS);
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&dir)
+            .with_context(|| format!("cannot make {dir:?}"))?;
+        Ok(Self(dir))
+    }
+
+    fn known(&self, part: &Part) -> Option<Descriptor> {
+        serde_json::from_slice(&fs::read(self.0.join(format!("{}.json", part.digest))).ok()?).ok()
+    }
+
+    /// It only saves a later push from compressing the part again.
+    fn remember(&self, part: &Part, blob: &Descriptor) {
+        let _ = fs::write(
+            self.0.join(format!("{}.json", part.digest)),
+            serde_json::to_vec(blob).unwrap_or_default(),
+        );
+    }
+
+    fn download(&self, blob: &Descriptor) -> PathBuf {
+        self.0.join(format!("{}.zst", blob.digest.hex()))
+    }
+}
+
+/// Removes what interrupted pulls have left in `store`, and gives its size.
+pub fn forget_downloads(store: &Path) -> u64 {
+    let files = fs::read_dir(store.join(TRANSFERS)).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_stale = |file: &PathBuf| match (file.file_stem(), file.extension()) {
+        (Some(part), Some(kind)) if kind == "json" => {
+            !["layers", "blobs"].iter().any(|dir| store.join(dir).join(part).exists())
+        }
+        _ => true,
+    };
+    files
+        .filter(is_stale)
+        .filter_map(|file| Some(file.metadata().ok()?.len()).filter(|_| fs::remove_file(&file).is_ok()))
+        .sum()
+}
+
+pub fn push(tree: &Tree, tag: &str, reference: Reference) -> Result<()> {
+    let store = Store::open(&tree.status.store)?;
+    let (contents, _chain) = Contents::of(tree, &store, tag)?;
+    let (registry, transfers) = (Registry::connect(reference.clone(), true)?, Transfers::open(&store)?);
+    let description = contents.encode();
+    let config = Descriptor::new(CONFIG_TYPE, (Digest::of(&description), description.len() as u64));
+    // First, so that a refusal comes before any work.
+    if !registry.has_blob(&config.digest)? {
+        registry.put_blob(&config, || Ok(&description[..]))?;
+    }
+    let (mut layers, mut sent) = (Vec::new(), Vec::new());
+    for part in &contents.parts {
+        if let Some(blob) = transfers.known(part)
+            && registry.has_blob(&blob.digest)?
+        {
+            layers.push(blob);
+            continue;
+        }
+        let (file, blob) = compress(&store, part)?;
+        transfers.remember(part, &blob);
+        if !registry.has_blob(&blob.digest)? {
+            let progress = Transfer::new(&format!("Sending {}", part.digest.short()), blob.size);
+            registry.put_blob(&blob, || {
+                progress.restart();
+                (&file).rewind().map(|()| progress.count(&file))
+            })?;
+            sent.push(blob.size);
+        }
+        layers.push(blob);
+    }
+    let digest = registry.put_manifest(&Manifest {
+        schema_version: 2,
+        media_type: MANIFEST_TYPE.into(),
+        config,
+        layers,
+    })?;
+    eprintln!(
+        "Pushed {tag} to {reference}: sent {} of {} parts, {}",
+        sent.len(),
+        contents.parts.len(),
+        format_size(sent.iter().sum())
+    );
+    crate::print(&digest.to_string());
+    Ok(())
+}
+
+fn compress(store: &Store, part: &Part) -> Result<(File, Descriptor)> {
+    part.verify(store)?;
+    let progress = Transfer::new(&format!("Compressing {}", part.digest.short()), part.bytes);
+    let compress = || {
+        let file = tempfile::tempfile_in(store.dir())?;
+        let mut encoder = compressor(Hashing::new(&file))?;
+        io::copy(
+            &mut BufReader::with_capacity(BUFFER, progress.count(File::open(part.path(store))?)),
+            &mut encoder,
+        )?;
+        let blob = Descriptor::new(PART_TYPE, encoder.finish()?.result());
+        io::Result::Ok((file, blob))
+    };
+    compress().with_context(|| format!("cannot compress {}", part.name()))
+}
+
+pub fn pull(tree: &Tree, reference: Reference, tag: Option<Name>) -> Result<()> {
+    let store = Store::open(&tree.status.store)?;
+    let registry = Registry::connect(reference.clone(), false)?;
+    let artifact = registry.artifact(CONFIG_TYPE)?;
+    let (manifest, description) = artifact.with_context(|| {
+        format!("{reference} is no forkd snapshot; a container image is for `forkd bake --image`")
+    })?;
+    let receive = || {
+        let contents = Contents::accept(&description, tree, tag)?;
+        ensure!(
+            manifest.layers.len() == contents.parts.len(),
+            "its manifest and its description list different parts"
+        );
+        let mut import = store.begin_import();
+        let Some(wanted) = contents.wanted(&store, &mut import)? else {
+            contents.announce(tree, "Already here:");
+            return Ok(());
+        };
+        let transfers = Transfers::open(&store)?;
+        let parts = || contents.parts.iter().zip(&manifest.layers).filter(|(part, _)| wanted.contains(part));
+        let mut fetched = Vec::new();
+        let downloads: Vec<File> = parts()
+            .map(|(part, blob)| download(&registry, &transfers, part, blob, &mut fetched))
+            .collect::<Result<_>>()?;
+        // Whatever happens now, a second attempt would gain nothing by them.
+        parts().for_each(|(_, blob)| drop(fs::remove_file(transfers.download(blob))));
+        eprintln!(
+            "Fetched {} of {} parts, {}",
+            fetched.len(),
+            contents.parts.len(),
+            format_size(fetched.iter().sum())
+        );
+
+        let progress = Transfer::new("Unpacking", wanted.iter().map(|part| part.bytes).sum());
+        for ((part, _), file) in parts().zip(downloads) {
+            let mut decoder = zstd::Decoder::new(file)?;
+            part.add(&mut import, &mut progress.count(&mut decoder))?;
+            ensure!(decoder.read(&mut [0])? == 0, "{} is longer than it should be", part.name());
+        }
+        drop(progress);
+        contents.finish(tree, &store, import)?;
+        parts().for_each(|(part, blob)| transfers.remember(part, blob));
+        Ok(())
+    };
+    receive().with_context(|| format!("cannot pull {reference}"))
+}
+
+/// The blob as a file, which stays for the next attempt if this one is interrupted.
+fn download(
+    registry: &Registry,
+    transfers: &Transfers,
+    part: &Part,
+    blob: &Descriptor,
+    fetched: &mut Vec<u64>,
+) -> Result<File> {
+    let path = transfers.download(blob);
+    let whole = |file: &File| {
+        io::copy(&mut Verified::new(file, blob.digest.clone(), Some(blob.size)), &mut io::sink()).is_ok()
+    };
+    let mut file = match File::open(&path).ok().filter(whole) {
+        Some(file) => file,
+        None => {
+            // No compressor makes a part much larger.
+            ensure!(
+                blob.size <= part.bytes.saturating_add(part.bytes / 64 + 4096),
+                "{} is larger compressed than plain",
+                part.name()
+            );
+            let progress = Transfer::new(&format!("Fetching {}", part.digest.short()), blob.size);
+            let mut staged = tempfile::NamedTempFile::new_in(&transfers.0)?;
+            io::copy(
+                &mut BufReader::with_capacity(BUFFER, progress.count(registry.blob(blob)?)),
+                &mut staged,
+            )?;
+            fetched.push(blob.size);
+            staged.persist(&path)?
+        }
+    };
+    file.rewind()?;
+    Ok(file)
+}

@@ -1,0 +1,8 @@
+//! Baking from container images, and moving snapshots between hosts.
+
+mod images;
+mod packs;
+mod pushing;
+mod recipes;
+mod registry;
+mod runtimes;

@@ -1,0 +1,65 @@
+//! `push` and `pull`.
+
+use std::process::Command;
+
+use super::packs::{noted_branch, stored_files};
+use super::registry::Registry;
+use crate::harness::*;
+
+const UPLOAD: &str = "PUT /v2/team/app/blobs/";
+const DOWNLOAD: &str = "GET /v2/team/app/blobs/";
+
+/// What a command that must succeed says.
+fn said(mut command: Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    text(&output.stderr)
+}
+
+#[test]
+fn only_what_the_other_side_lacks_travels_even_after_an_interruption() {
+    let (registry, other) = (Registry::start(), Host::new(&["--start-timeout", "5m"]));
+    let (first, second) = (noted_branch("first"), noted_branch("second"));
+    let push = |snapshot: &Dir, tag| {
+        registry.logged_in(shared().forkd(&["push", snapshot.name(), &registry.reference(tag)]))
+    };
+    let pull = |tag| registry.logged_in(other.forkd(&["pull", &registry.reference(tag), tag]));
+    assert_contains(&refuse(push(&first, "one").env("DOCKER_CONFIG", other.dir.path())), "your login");
+
+    // The kernel, the initramfs, the root and two layers. The base layer is larger than the first three together.
+    let size = |blob: &serde_json::Value| blob["size"].as_i64().unwrap();
+    registry.cut_after(24 << 20, false);
+    refuse(&mut push(&first, "one"));
+    registry.cut_after(i64::MAX, true);
+    let again = said(push(&first, "one"));
+    assert!(again.contains("of 5 parts") && !again.contains("sent 5") && !again.contains('\r'), "{again}");
+    registry.requests("");
+    assert_contains(&said(push(&second, "two")), "sent 1 of 5 parts");
+    assert_eq!(registry.requests(UPLOAD).len(), 2, "the description and the diff");
+
+    let mut inspect = Command::new("skopeo");
+    inspect.args([
+        "inspect",
+        "--raw",
+        "--tls-verify=false",
+        &format!("docker://{}", registry.reference("one")),
+    ]);
+    let manifest: serde_json::Value =
+        serde_json::from_str(&succeed(&mut registry.logged_in(inspect))).unwrap();
+    let sizes: Vec<i64> = manifest["layers"].as_array().unwrap().iter().map(size).collect();
+    registry.cut_after(sizes[..3].iter().sum::<i64>() + sizes[3] / 2, false);
+    refuse(&mut pull("one"));
+    assert_eq!(stored_files(&other), "");
+    // This time it breaks once, and heals.
+    registry.cut_after(sizes[3] / 2, true);
+    assert_contains(&said(pull("one")), "Fetched 2 of 5 parts");
+    registry.requests("");
+    assert_contains(&said(pull("two")), "Fetched 1 of 5 parts");
+    assert_eq!(registry.requests(DOWNLOAD).len(), 2, "the description and the diff");
+    for (tag, note) in [("one", "first\n"), ("two", "second\n")] {
+        assert_eq!(succeed(&mut other.tag(tag).run(&["cat", "/note"])), note);
+    }
+    assert_contains(&said(pull("two")), "Already here");
+    let bake = other.forkd(&["bake", "x", "--image", &registry.reference("two")]);
+    assert_contains(&refuse(&mut registry.logged_in(bake)), "forkd pull");
+}
