@@ -102,8 +102,10 @@ impl Tree {
         };
         let under =
             self.nodes.range(top.clone()..).map(|(path, _)| path).take_while(|path| path.starts_with(&top));
-        let hidden: Vec<PathBuf> =
-            under.filter(|path| !fresh.0.contains(*path) && !(spare_top && **path == top)).cloned().collect();
+        let hidden: Vec<PathBuf> = under
+            .filter(|path| !(fresh.0.contains(*path) || (spare_top && **path == top)))
+            .cloned()
+            .collect();
         hidden.iter().for_each(|path| drop(self.nodes.remove(path)));
         Ok(true)
     }
@@ -129,14 +131,11 @@ mod tests {
             } else {
                 tar::EntryType::Symlink
             });
-            (
-                header.set_size(0),
-                header.set_mode(0o755),
-                header.set_uid(0),
-                header.set_gid(0),
-                header.set_mtime(0),
-                header.set_cksum(),
-            );
+            for set in [tar::Header::set_size, tar::Header::set_uid, tar::Header::set_gid] {
+                set(&mut header, 0);
+            }
+            header.set_mode(0o755);
+            header.set_cksum();
             archive.append(&header, io::empty()).unwrap();
         }
         archive.into_inner().unwrap()
