@@ -125,7 +125,8 @@ impl Dir {
     /// The stdout of a job that must succeed.
     #[track_caller]
     pub fn answer(&self) -> String {
-        assert_eq!(self.exit(), 0, "in {:?}: {}", self.path, self.read("stderr"));
+        let console = || text(&fs::read(self.join("console")).unwrap_or_default());
+        assert_eq!(self.exit(), 0, "in {:?}: {}{}", self.path, self.read("stderr"), console());
         self.read("stdout")
     }
 

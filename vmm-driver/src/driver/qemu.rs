@@ -28,6 +28,10 @@ const FIRMWARE_ROOM: u64 = 32 << 20;
 /// Memory up to here is never moved above 4 GiB.
 const LOW_MEMORY: u64 = 2 << 30;
 
+/// Before 8.0 the emulator can leave garbage in the flags after this instruction, and an interrupt just
+/// then is a double fault. The kernel's allocator uses it all the time. Programs still see the feature.
+const WITHOUT_CMPXCHG16B: &str = " clearcpuid=141";
+
 struct Qemu {
     qmp: Qmp,
     dir: PathBuf,
@@ -118,7 +122,8 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
     add("-device", "virtserialport,chardev=agent,name=forkd");
     if plan.shape.network_card {
         add("-netdev", &format!("tap,id=net,fd={TAP_DESCRIPTOR}"));
-        add("-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac()));
+        // Otherwise every fork would wake five times to tell the network that it has moved.
+        add("-device", &format!("virtio-net-device,netdev=net,mac={},guest_announce=off", guest_mac()));
     }
     for (name, read_only) in plan.disks() {
         let mode = if read_only { "read-only=on" } else { "cache.no-flush=on" };
@@ -131,6 +136,9 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
             // Calibrating against emulated timers can hang, and an emulator does not speculate. Its
             // translations are kept by address, so random addresses make every program start cold.
             parameters += &format!(" tsc_early_khz={} mitigations=off norandmaps", host::tsc_khz());
+            if series(&plan.engine.version) < (8, 0) {
+                parameters += WITHOUT_CMPXCHG16B;
+            }
         }
         add("-kernel", KERNEL);
         let size = fs::metadata(initramfs).step("find the initramfs")?.len();
