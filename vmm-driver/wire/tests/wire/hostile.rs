@@ -128,7 +128,7 @@ fn unasked_greetings_and_farewells_make_the_host_send_nothing() {
     let (mut host, _) = connected();
     host.send(&ToGuest::End { channel: 1 });
     take(&mut host, usize::MAX);
-    let input = [frame(&[0, 1, 0, 1, 0]), frame(&[3])].concat().repeat(100);
+    let input = [frame(&[0, 1, 0, 1, 0, 0]), frame(&[3])].concat().repeat(100);
     assert_eq!(host.receive(&mut &input[..]), Ok(None));
     assert!(host.is_up() && host.outgoing().is_empty());
 }
