@@ -103,3 +103,43 @@ fn each_test_gets_a_fresh_warm_database() {
     assert_eq!(with_examples(&snapshot, script), "seed\nfirst\nseed\nsecond\n");
     assert_eq!(snapshot.list("children"), [""; 0]);
 }
+
+#[test]
+#[ignore = "soak: a large download and slow imports"]
+fn slow_example_of_three_layers_and_a_plot() {
+    let prefix = unique("science");
+    let tags =
+        ["", "-numpy", "-pandas", "-sklearn"].map(|end| shared().tag(&format!("{prefix}{end}")).owned());
+    let script = r#"
+        "$E/science/bake.sh" "$TAG" >&2
+        echo 'pandas.Series([1, 4, 9]).plot()
+fit = sklearn.linear_model.LinearRegression().fit([[1], [2]], numpy.array([2, 4]))
+round(fit.coef_[0])' | "$E/science/plot.sh" "$TAG-sklearn" out.png
+        head -c 4 out.png | tail -c 3"#;
+    assert_eq!(with_examples(&tags[0], script), "2\nPNG");
+    assert_eq!(tags.each_ref().map(|tag| tag.info()["depth"].as_u64().unwrap()), [0, 1, 2, 3]);
+}
+
+#[test]
+#[ignore = "soak: a large download and a slow start"]
+fn slow_example_of_a_browser_for_each_page() {
+    let script = r#"
+        "$E/browser/bake.sh" "$TAG" >&2
+        page='data:text/html,<body><script>document.write(6 * 7, " ", history.length)</script>'
+        "$E/browser/text.sh" "$TAG" "$page" "$page<!-- another -->""#;
+    let printed = with_examples(&shared().tag(&unique("browser")).owned(), script);
+    let (first, second) = printed.trim_end().split_once('\n').unwrap();
+    assert!(first.starts_with("42 ") && first == second, "neither has the other in its history: {printed}");
+}
+
+#[test]
+#[ignore = "soak: a large download and a slow start"]
+fn slow_example_of_a_warm_jvm() {
+    let script = r#"
+        "$E/jvm/bake.sh" "$TAG" >&2
+        for limit in 100 1000; do "$FORKD_ROOT/$TAG/run" ask $limit; done"#;
+    assert_eq!(
+        with_examples(&shared().tag(&unique("jvm")).owned(), script),
+        "25 (question 2)\n168 (question 2)\n"
+    );
+}
