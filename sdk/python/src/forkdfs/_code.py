@@ -11,15 +11,15 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from ._job import Ending, Job, Output, job_settings
+from ._job import MOST_KEPT, Ending, Job, Output, job_settings
 from ._place import Place
 from .commands import shell_command
 from .errors import InvalidArgumentException, SandboxException
 from .execution import TEXT_FORMATS, Execution, ExecutionError, OutputMessage, Result
 
 DEFAULT_TIMEOUT = 300
-# Parsed JSON can take many times the memory of its text.
-LARGEST_REPORT = 64 << 20
+# What a line or a JSON value costs beyond its text, so that a flood of empty ones counts too.
+OVERHEAD = 64
 
 
 @cache
@@ -56,7 +56,13 @@ class Collector:
     pieces: list[str] = field(default_factory=list)
     size: int = 0
 
+    def spend(self, size: int) -> None:
+        self.size += size
+        if self.size > MOST_KEPT:
+            raise SandboxException("the output is over 256 MiB; send it to a file instead")
+
     def take(self, is_stderr: bool, text: str) -> None:
+        self.spend(len(text) + OVERHEAD * text.count("\n"))
         *lines, rest = text.split("\n")
         for line in lines:
             self.unfinished[is_stderr].append(line + "\n")
@@ -77,13 +83,11 @@ class Collector:
             self.take_piece(piece)
 
     def take_piece(self, piece: str) -> None:
-        self.size += len(piece)
-        if self.size > LARGEST_REPORT:
-            raise SandboxException("a result is over 64 MiB; write it to a file instead")
+        self.spend(OVERHEAD * sum(map(piece.count, ",[{")))
         self.pieces.append(piece[1:].removesuffix("\n"))
         if piece[0] == "+":
             return
-        text, self.pieces, self.size = "".join(self.pieces), [], 0
+        text, self.pieces = "".join(self.pieces), []
         try:
             report = only(dict, json.loads(text)) or {}
         except (ValueError, RecursionError) as error:

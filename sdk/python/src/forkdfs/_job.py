@@ -24,6 +24,8 @@ from .errors import (
 # A sandbox's metadata is kept among its settings under this name, and hidden from its jobs.
 METADATA = "FORKDFS_METADATA"
 CHUNK = 128 << 10
+# Of one call's output, in the caller's memory.
+MOST_KEPT = 256 << 20
 
 
 def job_settings(
@@ -54,6 +56,7 @@ class Job:
     def __init__(self, place: Place, name: str) -> None:
         self.place = place
         self.name = name
+        self.input_failure: OSError | None = None
 
     @classmethod
     @contextmanager
@@ -167,6 +170,10 @@ class Output:
             status = int(self._exit.readall())
         except OSError as error:
             raise self._lost(error) from error
+        if cause := self._job.input_failure:
+            raise SandboxException(
+                f"cannot pass on the input, so the command was killed: {cause.strerror}"
+            ) from cause
         reason = "exited"
         if status >= 124:  # A program can give these statuses too.
             try:

@@ -13,7 +13,12 @@ from typing import Literal, overload
 from . import _tree
 from ._job import Job, argv, job_settings
 from ._place import Place
-from .errors import InvalidArgumentException, NotFoundException, SandboxNotFoundException
+from .errors import (
+    InvalidArgumentException,
+    NotFoundException,
+    SandboxException,
+    SandboxNotFoundException,
+)
 from .handle import CommandHandle, CommandResult, OnText, close_input, inputs, send_input
 
 # Linux gives no process a number this high, so `kill $pid` in the guest cannot hit a bystander.
@@ -43,10 +48,17 @@ def shell_command(cmd: str, shell: Sequence[str] | None = None) -> bytes:
     return argv(*shell, cmd)
 
 
-def feed(file: FileIO, data: bytes) -> None:
-    # A command may stop reading whenever it likes.
-    with file, suppress(BrokenPipeError):
-        _tree.write_all(file.fileno(), data)
+def feed(job: Job, file: FileIO, data: bytes) -> None:
+    with file:
+        try:
+            _tree.write_all(file.fileno(), data)
+        except BrokenPipeError:
+            pass  # A command may stop reading whenever it likes.
+        except OSError as error:
+            # It must not take part of its input for the whole.
+            job.input_failure = error
+            with suppress(SandboxException):
+                job.kill()
 
 
 def start(job: Job, program: bytes, settings: list[str], stdin: Input) -> None:
@@ -59,7 +71,7 @@ def start(job: Job, program: bytes, settings: list[str], stdin: Input) -> None:
             file.close()
         raise
     if file and isinstance(data, bytes):
-        threading.Thread(target=feed, args=(file, data), name="forkdfs stdin").start()
+        threading.Thread(target=feed, args=(job, file, data), name="forkdfs stdin").start()
     elif file:
         inputs[job.place.id, job.name] = file
 

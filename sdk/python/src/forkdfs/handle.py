@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from io import FileIO
 
 from . import _tree
-from ._job import Job, Output
+from ._job import MOST_KEPT, Job, Output
 from .errors import InvalidArgumentException, SandboxException
 
 OnText = Callable[[str], object] | None
@@ -84,6 +84,7 @@ class CommandHandle:
         self._callbacks = callbacks
         self._patience = patience
         self._texts: tuple[list[str], list[str]] = ([], [])
+        self._kept = 0
         self._output: Output | None = None
         self._outcome: CommandResult | SandboxException | None = None
 
@@ -99,13 +100,20 @@ class CommandHandle:
         output = self._output = self._output or Output(self._job, self._patience)
         for is_stderr, text in output:
             if self._retain_output:
-                self._texts[is_stderr].append(text)
+                self._keep(is_stderr, text)
             yield (None, text, None) if is_stderr else (text, None, None)
         if self._outcome is None:
             self._outcome = self._conclude(output)
             output.close()
             close_input(self._job)
             self._job.forget()
+
+    def _keep(self, is_stderr: bool, text: str) -> None:
+        self._kept += len(text)
+        if self._kept > MOST_KEPT:
+            self.disconnect()
+            raise SandboxException("the output is over 256 MiB; use retain_output=False, or a file")
+        self._texts[is_stderr].append(text)
 
     def _conclude(self, output: Output) -> CommandResult | SandboxException:
         try:
