@@ -1,9 +1,11 @@
 import base64
 import json
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from forkdfs import InvalidArgumentException, Logs, Sandbox, SandboxException, TimeoutException
+from sdk_manual import examples
 
 # The mark that sets reports apart is no secret from the code.
 FORGE = """
@@ -100,6 +102,19 @@ def test_forged_reports_are_checked(box):
     assert box.run_code("1").text == "1"
 
 
+@pytest.mark.slow
+def test_a_flood_of_tiny_things_is_cut_short(box):
+    for code in ("print('\\n' * 5_000_000)", f"{FORGE}forge('[' * 5_000_000)"):
+        with pytest.raises(SandboxException, match="over 256 MiB"):
+            box.run_code(code, timeout=0)
+
+
+def test_threads_take_turns(box):
+    with ThreadPoolExecutor(4) as pool:
+        executions = list(pool.map(box.run_code, [f"print({n}); {n}" for n in range(4)]))
+    assert [(e.text, e.logs.stdout) for e in executions] == [(f"{n}", [f"{n}\n"]) for n in range(4)]
+
+
 def test_a_lost_interpreter_is_an_error_and_is_replaced(fresh):
     error = fresh.run_code("import os; os._exit(0)").error
     assert error.name == "InterpreterError"
@@ -114,8 +129,12 @@ def size_of(result):
 
 
 @pytest.mark.slow
-def test_matplotlib_figures_come_back_as_png(tree):
+def test_matplotlib_figures_come_back_as_png(tree, python, tmp_path, monkeypatch):
     tree.forkd("bake", "plots", "--debian", "python3-matplotlib")
+    monkeypatch.chdir(tmp_path)
+    [example] = [code for code in examples("sdk-python.md", "python") if "matplotlib" in code]
+    assert python(example).wait() == 0
+    assert (tmp_path / "squares.png").read_bytes().startswith(b"\x89PNG")
     tree.forkd("bake", "plots-warm", "--from", "plots", "--warm", "import matplotlib.pyplot")
     for tag in ("plots", "plots-warm"):
         with Sandbox.create(tag, leased=True) as sandbox:
