@@ -113,7 +113,9 @@ impl State {
     /// The attributes for an entry, whose `ino` the kernel takes as its handle on the node. `stat`
     /// asks again, and gets the stable number.
     fn remember(&self, found: &Found) -> FileAttr {
-        FileAttr { ino: self.inodes.lock().remember(found.node), ..file_attr(&found.attributes) }
+        let mut inodes = self.inodes.lock();
+        inodes.sweep(|node| self.tree.exists(node)).into_iter().for_each(|node| self.tree.forget(node));
+        FileAttr { ino: inodes.remember(found.node), ..file_attr(&found.attributes) }
     }
 
     fn add_file(&self, file: Arc<dyn OpenFile>) -> (FileHandle, FopenFlags) {

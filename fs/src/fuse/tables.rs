@@ -7,11 +7,15 @@ use fuser::{FileHandle, INodeNo};
 use crate::error::{Error, Result, error};
 use crate::tree::Node;
 
+/// No table smaller than this is swept.
+const FIRST_SWEEP: usize = 512;
+
 pub(super) struct Inodes {
     /// Each with the number of lookups that the kernel has yet to forget.
     nodes: HashMap<INodeNo, (Node, u64)>,
     numbers: HashMap<Node, INodeNo>,
     last: u64,
+    next_sweep: usize,
 }
 
 impl Default for Inodes {
@@ -20,6 +24,7 @@ impl Default for Inodes {
             nodes: [(INodeNo::ROOT, (Node::Root, u64::MAX))].into(),
             numbers: HashMap::new(),
             last: INodeNo::ROOT.0,
+            next_sweep: FIRST_SWEEP,
         }
     }
 }
@@ -40,6 +45,23 @@ impl Inodes {
         }
         self.nodes.entry(inode).or_insert((node, 0)).1 += 1;
         inode
+    }
+
+    /// Each time that the table has doubled, drops the nodes that are gone, and gives them.
+    ///
+    /// The kernel forgets only what it removed itself, until memory is short. What went with a `.clone`
+    /// or a `ttl` would pile up here, and an unknown inode answers `ESTALE` just as well.
+    pub(super) fn sweep(&mut self, exists: impl Fn(Node) -> bool) -> Vec<Node> {
+        if self.nodes.len() < self.next_sweep {
+            return Vec::new();
+        }
+        let gone: Vec<Node> =
+            self.nodes.extract_if(|_, (node, _)| !exists(*node)).map(|(_, (node, _))| node).collect();
+        self.numbers.retain(|_, inode| self.nodes.contains_key(inode));
+        self.next_sweep = FIRST_SWEEP.max(2 * self.nodes.len());
+        self.nodes.shrink_to(self.next_sweep);
+        self.numbers.shrink_to(self.next_sweep);
+        gone
     }
 
     /// Makes the next lookup of `node` give a new inode. The kernel treats a removed directory's as
@@ -86,5 +108,25 @@ impl<T> Handles<T> {
 
     pub(super) fn remove(&mut self, handle: FileHandle) -> Option<T> {
         self.open.remove(&handle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_that_the_kernel_never_forgets_do_not_pile_up() {
+        let mut inodes = Inodes::default();
+        let (lasting, first) = (inodes.remember(Node::Help), inodes.remember(Node::Guest(0, 0, 0)));
+        let mut swept = 0;
+        for sandbox in 1..10_000 {
+            inodes.remember(Node::Guest(sandbox, 0, 0));
+            swept += inodes.sweep(|node| !matches!(node, Node::Guest(..))).len();
+        }
+        assert!(inodes.nodes.len() <= FIRST_SWEEP && inodes.numbers.len() <= FIRST_SWEEP);
+        assert_eq!(swept + inodes.nodes.len(), 10_002);
+        assert_eq!(inodes.get(lasting).unwrap(), Node::Help);
+        assert!(inodes.get(first).is_err() && inodes.forget(first, 1).is_none());
     }
 }

@@ -66,6 +66,9 @@ impl Tail {
             self.bytes.drain(..=end);
             self.dropped += end as u64 + 1;
         }
+        // Doubling would overshoot, and a ring comes to touch all of its room.
+        let needed = self.bytes.len() + line.len();
+        self.bytes.reserve_exact(needed.next_power_of_two() - self.bytes.len());
         self.bytes.extend(line);
     }
 }

@@ -99,6 +99,13 @@ impl Tree {
         Ok(sandbox)
     }
 
+    pub(crate) fn exists(&self, node: Node) -> bool {
+        match node {
+            Node::Job(id, job, _) => self.sandbox(id).is_ok_and(|sandbox| sandbox.jobs.get(job).is_ok()),
+            _ => node.object().is_none_or(|id| self.object(id).is_ok()),
+        }
+    }
+
     /// The kernel no longer refers to `node`.
     pub(crate) fn forget(&self, node: Node) {
         if let Node::Guest(sandbox, path, _) = node {

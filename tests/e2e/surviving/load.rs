@@ -68,7 +68,7 @@ fn storm(host: &Host, forks: usize) {
 }
 
 /// Memory is compared with that after `warm_up` forks, which fill the allocator's pools.
-fn ends_flat(warm_up: usize, forks: usize) {
+fn ends_flat(warm_up: usize, forks: usize, slack_kib: usize) {
     let host = private_host();
     host.tag("tiny").fork().exec("true");
     assert_no_orphans(&host);
@@ -85,19 +85,20 @@ fn ends_flat(warm_up: usize, forks: usize) {
         });
         let last = usage(pid);
         println!("{name}: {first:?} at first, {warm:?} after {warm_up} forks, {last:?} after {forks} more");
-        assert!(last.memory_kib < warm.memory_kib + (8 << 10));
+        assert!(last.memory_kib < warm.memory_kib + slack_kib);
     }
 }
 
 #[test]
 fn a_few_forks_leave_nothing_behind() {
-    ends_flat(16, 24);
+    ends_flat(16, 24, 4096);
 }
 
 #[test]
 #[ignore = "soak: 5,000 forks"]
 fn five_thousand_forks_leave_nothing_behind() {
-    ends_flat(500, 4500);
+    // It takes this many to fill `.events`.
+    ends_flat(2000, 3000, 512);
 }
 
 /// The least time that `ls -l` takes for each child.
