@@ -22,6 +22,7 @@ pub use cache::Cache;
 pub use error::{Error, Result};
 pub use kernel::{Kernel, Module};
 pub use tools::{Tool, required_tools};
+pub use tree::fuzz_layers;
 
 /// Receives short status lines during long steps.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);

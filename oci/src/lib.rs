@@ -14,7 +14,7 @@ pub use digest::{Digest, Hashing, Verified};
 pub use documents::{Defaults, Descriptor, MANIFEST_TYPE, Manifest};
 pub use image::{Image, Source};
 pub use reference::Reference;
-pub use registry::Registry;
+pub use registry::{Registry, fuzz_challenge};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

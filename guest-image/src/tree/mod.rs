@@ -5,6 +5,7 @@
 
 mod from_dir;
 mod from_tar;
+mod fuzzing;
 mod layers;
 mod pax;
 mod to_tar;
@@ -20,6 +21,7 @@ use std::rc::Rc;
 use crate::error::invalid;
 
 pub(crate) use from_tar::Limits;
+pub use fuzzing::fuzz_layers;
 
 // Linux's own limits.
 const MAX_PATH: usize = 4095;

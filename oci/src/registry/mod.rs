@@ -13,6 +13,7 @@ use crate::documents::ACCEPTED;
 use crate::{
     Descriptor, Digest, Error, MANIFEST_TYPE, Manifest, Reference, Result, Verified, parse, read_document,
 };
+pub use session::fuzz_challenge;
 use session::{ATTEMPTS, Answer, Session, back_off, header};
 
 pub struct Registry(Session);

@@ -57,6 +57,12 @@ fn challenge(text: &str) -> (String, HashMap<String, &str>) {
     (scheme.to_lowercase(), parameters)
 }
 
+/// For `tests/fuzz`: any header is read, and no value is made up.
+#[doc(hidden)]
+pub fn fuzz_challenge(text: &str) {
+    assert!(challenge(text).1.values().all(|value| text.contains(value)));
+}
+
 impl Session {
     pub(super) fn new(reference: Reference, writing: bool) -> Self {
         let local = is_loopback(&reference.host);
