@@ -69,6 +69,9 @@ pub struct MountArgs {
     /// How long a guest may take to answer after a boot or a fork
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = patience)]
     start_timeout: Duration,
+    /// How many of the snapshots forked last each keep a VMM launched for their next fork
+    #[arg(long, value_name = "N", default_value = "4", env = "FORKD_STANDBY", value_parser = clap::value_parser!(u8).range(0..=16))]
+    standby: u8,
     /// Where to record who did what [default: audit.log in the store]
     #[arg(long, value_name = "FILE")]
     audit_log: Option<PathBuf>,
@@ -174,6 +177,7 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
         user_sandboxes: args.user_sandboxes,
         user_memory_bytes: args.user_memory,
         max_output_bytes: args.max_output,
+        standby: args.standby.into(),
         start_timeout_ms: args.start_timeout.as_millis().try_into()?,
     };
     if !args.foreground {

@@ -103,6 +103,7 @@ async fn serve(config: Config, ready: impl FnOnce()) -> Result<()> {
             _ = hangup.recv() => break (Leave::Running, true),
         }
     };
+    runtime.close_stock().await;
     if leave == Leave::Stopped {
         runtime.shut_down().await;
         keeper.dismiss().await;

@@ -145,7 +145,9 @@ impl Args {
     /// Gives `layer` the name, at once and in place of any snapshot that has it and is to be replaced.
     fn publish(&self, store: &Store, layer: Digest, mut meta: serde_json::Value) -> Result<()> {
         let old = store.tag(&self.tag).ok().flatten().filter(|_| self.replace);
-        old.inspect(|old| meta["ownership"] = old.meta["ownership"].clone());
+        for kept in ["ownership", "spares"] {
+            old.iter().filter_map(|old| old.meta.get(kept)).for_each(|value| meta[kept] = value.clone());
+        }
         let tag = Tag { layer, created_unix_ms: crate::now_unix_ms()?, meta };
         Ok(if self.replace { store.replace_tag(&self.tag, &tag) } else { store.create_tag(&self.tag, &tag) }?)
     }

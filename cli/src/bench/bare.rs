@@ -69,6 +69,26 @@ async fn ask(vm: &Vm, question: Question, text: &str) -> Result<()> {
     Ok(())
 }
 
+/// Bare machines, stopped on drop.
+pub struct Running<'a> {
+    bare: &'a Bare,
+    machines: Vec<Vm>,
+}
+
+impl Running<'_> {
+    /// Milliseconds for each to answer over the agent's channel.
+    pub fn ask(&self, question: Question) -> Result<f64> {
+        let ask = |vm| self.bare.executor.block_on(ask(vm, question, question.text));
+        Ok(timed(|| self.machines.iter().try_for_each(ask))?.0)
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.machines.iter().for_each(|vm| self.bare.executor.block_on(vm.stop("measured")));
+    }
+}
+
 impl Bare {
     pub fn new(status: &Status, store: &Store, chain: &Chain) -> Result<Self> {
         let memory = Scratch::new(store.dir())?;
@@ -101,27 +121,32 @@ impl Bare {
 
     /// Times `work`, and then stops the machines that it gives.
     fn time(&self, work: impl Future<Output = Result<Vec<Vm>>>) -> Result<f64> {
-        let (millis, machines) = timed(|| self.executor.block_on(work))?;
-        machines.iter().for_each(|vm| self.executor.block_on(vm.stop("measured")));
-        Ok(millis)
+        Ok(timed(|| Ok(Running { bare: self, machines: self.executor.block_on(work)? }))?.0)
     }
 
     /// Milliseconds until `count` restored guests have all answered.
     pub fn answered(&self, question: Question, count: usize, confinement: Confinement) -> Result<f64> {
-        self.time(async {
-            let start = |snapshot: Arc<Snapshot>| async move {
-                let jailed = direct::site(&snapshot.status);
-                let vm = match confinement {
-                    Confinement::None => snapshot.restore(&snapshot.site, Policy::default()).await?,
-                    Confinement::Jail => snapshot.restore(&jailed, Policy::default()).await?,
-                    Confinement::JailAndNetwork => snapshot.restore(&jailed, Policy::public()).await?,
-                };
-                ask(&vm, question, question.text).await.map(|()| vm)
+        self.time(self.start(question, count, confinement))
+    }
+
+    /// Unconfined guests that have answered once.
+    pub fn started(&self, question: Question, count: usize) -> Result<Running<'_>> {
+        let machines = self.executor.block_on(self.start(question, count, Confinement::None))?;
+        Ok(Running { bare: self, machines })
+    }
+
+    async fn start(&self, question: Question, count: usize, confinement: Confinement) -> Result<Vec<Vm>> {
+        let start = |snapshot: Arc<Snapshot>| async move {
+            let jailed = direct::site(&snapshot.status);
+            let vm = match confinement {
+                Confinement::None => snapshot.restore(&snapshot.site, Policy::default()).await?,
+                Confinement::Jail => snapshot.restore(&jailed, Policy::default()).await?,
+                Confinement::JailAndNetwork => snapshot.restore(&jailed, Policy::public()).await?,
             };
-            let children: tokio::task::JoinSet<_> =
-                (0..count).map(|_| start(self.snapshot.clone())).collect();
-            children.join_all().await.into_iter().collect()
-        })
+            ask(&vm, question, question.text).await.map(|()| vm)
+        };
+        let children: tokio::task::JoinSet<_> = (0..count).map(|_| start(self.snapshot.clone())).collect();
+        children.join_all().await.into_iter().collect()
     }
 
     /// Milliseconds to boot the snapshot's kernel and root, and get the same answer.

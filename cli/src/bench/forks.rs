@@ -18,21 +18,24 @@ pub fn measure(rig: &Rig, counts: &[u16], report: &mut Report) -> Result<()> {
     let cold = report.time("cold boot to its answer", boots);
 
     for count in counts.iter().copied().map(usize::from) {
-        let forked = || Ok(timed(|| rig.answered(&rig.snapshot, count))?.0);
-        let samples = rig.rounds * if count == 1 { 5 } else { 1 };
-        let (ours, theirs) =
-            in_turn(samples, forked, || bare.answered(rig.question, count, Confinement::None))?;
+        let forked = || rig.settle().and_then(|()| rig.time_forks(count));
+        let restored = || rig.settle().and_then(|()| bare.answered(rig.question, count, Confinement::None));
+        let (ours, theirs) = in_turn(rig.rounds * if count == 1 { 5 } else { 1 }, forked, restored)?;
         let children = if count == 1 { "1 child".into() } else { format!("{count} children") };
         let ours = report.time(format!("{children}, mkdir to answer"), ours);
         let theirs = report.time(format!("{children}, bare VMM"), theirs);
         match count {
-            1 => report.target("cold boot / 1 child", cold / ours, "x", Bound::AtLeast(30.0)),
+            1 => {
+                report.target("cold boot / 1 child", cold / ours, "x", Bound::AtLeast(30.0));
+                report.target("1 child / bare VMM", ours / theirs, "x", Bound::AtMost(0.75));
+            }
             100.. => report.target(format!("{children} / bare VMM"), ours / theirs, "x", Bound::AtMost(1.15)),
             _ => {}
         }
     }
 
     let start = |_| {
+        rig.settle()?;
         let (admitted, child) = timed(|| rig.fork(&rig.snapshot))?;
         Ok((admitted, admitted + timed(|| child.ctl("wait"))?.0))
     };

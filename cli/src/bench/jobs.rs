@@ -16,10 +16,17 @@ pub fn measure(rig: &Rig, report: &mut Report) -> Result<()> {
     let child = rig.sandbox()?;
     let ask = |file, text| Ok(timed(|| child.ask(file, text))?.0);
     if rig.question == NUMPY {
-        let evals = (0..rig.rounds * 30).map(|_| ask("eval", NUMPY.text)).collect::<Result<_>>()?;
+        let bare = rig.bare()?.started(NUMPY, 1)?;
+        let eval = || {
+            Ok(timed(|| child.write("eval", NUMPY.text).and_then(|()| rig.check(&child.read("stdout")?)))?.0)
+        };
+        rig.settle()?;
+        let (evals, trips) = in_turn(rig.rounds * 100, eval, || bare.ask(NUMPY))?;
+        let (eval, trip) = (report.time("a warm eval", evals), report.time("its raw round trip", trips));
+        report.target("a warm eval / its raw round trip", eval / trip, "x", Bound::AtMost(1.5));
         let imports =
             (0..rig.rounds).map(|_| ask("exec", "python3 -c 'import numpy'")).collect::<Result<_>>()?;
-        let ratio = report.time("python3 -c 'import numpy'", imports) / report.time("a warm eval", evals);
+        let ratio = report.time("python3 -c 'import numpy'", imports) / eval;
         report.target("python3 -c 'import numpy' / a warm eval", ratio, "x", Bound::AtLeast(50.0));
     } else {
         report.cannot("a warm eval", "the snapshot's interpreter has not imported numpy");

@@ -3,12 +3,15 @@
 
 mod bare;
 mod branches;
+mod crowd;
 mod files;
 mod forks;
 mod isolation;
 mod jobs;
+mod packs;
 mod report;
 mod rig;
+mod spares;
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
@@ -21,10 +24,14 @@ use rig::Rig;
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
     Forks,
+    Spares,
+    Memory,
+    Crowd,
     Jobs,
     Branches,
     Chains,
     Files,
+    Packs,
     Jail,
     /// Left out by default, since it sets up NAT on the host
     Network,
@@ -41,12 +48,15 @@ pub struct Args {
         long,
         value_name = "PART,PART",
         value_delimiter = ',',
-        default_value = "forks,jobs,branches,chains,files,jail"
+        default_value = "forks,spares,memory,crowd,jobs,branches,chains,files,packs,jail"
     )]
     only: Vec<Part>,
     /// How many children to fork at once
     #[arg(long, value_name = "N,N", value_delimiter = ',', default_value = "1,10,100", value_parser = clap::value_parser!(u16).range(1..))]
     children: Vec<u16>,
+    /// How many paused children to fork beside
+    #[arg(long, value_name = "N", default_value = "300")]
+    paused: u16,
     /// Samples of each slow figure; quick ones get more
     #[arg(long, value_name = "N", default_value = "3", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
@@ -67,10 +77,16 @@ pub fn run(args: &Args) -> Result<()> {
         let report = &mut report;
         match part {
             Part::Forks => step("Measuring forks", |_| forks::measure(&rig, &args.children, report)),
+            Part::Spares => step("Measuring spares", |_| spares::measure(&rig, report)),
+            Part::Memory => step("Measuring idle children", |_| crowd::measure_memory(&rig, most, report)),
+            Part::Crowd => {
+                step("Measuring a crowd", |_| crowd::measure_forks(&rig, args.paused.into(), report))
+            }
             Part::Jobs => step("Measuring jobs", |_| jobs::measure(&rig, report)),
             Part::Branches => step("Measuring branch pauses", |_| branches::measure_pauses(&rig, report)),
             Part::Chains => step("Measuring chains", |_| branches::measure_chains(&rig, report)),
             Part::Files => step("Measuring guest files", |_| files::measure(&rig, report)),
+            Part::Packs => step("Measuring packs", |_| packs::measure(&rig, report)),
             Part::Jail => step("Measuring the jail", |_| isolation::measure(&rig, most, false, report)),
             Part::Network => step("Measuring networks", |_| isolation::measure(&rig, most, true, report)),
         }?;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use forkd_vmm::process::Isolation;
 use forkd_vmm::{Accelerator, Machine, host};
 use serde::Serialize;
 
@@ -36,6 +37,9 @@ pub struct Report {
     question: &'static str,
     machine: Machine,
     host_cores: usize,
+    isolation: Isolation,
+    /// The policy of the children, as `ctl` shows it.
+    network: String,
     rounds: usize,
     figures: Vec<Figure>,
     targets: Vec<Target>,
@@ -45,11 +49,14 @@ pub struct Report {
 
 impl Report {
     pub fn new(rig: &Rig, tag: &str) -> Self {
+        let settings = rig.snapshot.read("ctl").unwrap_or_default();
         Self {
             snapshot: tag.to_owned(),
             question: rig.question.text,
             machine: Machine::here(&rig.tree.status.engine(), rig.shape),
             host_cores: host::cores(),
+            isolation: rig.tree.status.abilities.isolation,
+            network: settings.lines().find(|line| line.starts_with("net ")).unwrap_or_default().to_owned(),
             rounds: rig.rounds,
             figures: Vec::new(),
             targets: Vec::new(),
@@ -101,8 +108,8 @@ impl fmt::Display for Report {
         let memory = forkd_fs::units::format_size(shape.memory_bytes);
         writeln!(
             f,
-            "{}: {memory}, {} vCPU; each child answers `{}`\n",
-            self.snapshot, shape.cpus, self.question
+            "{}: {memory}, {} vCPU, {}; each child answers `{}`\n",
+            self.snapshot, shape.cpus, self.network, self.question
         )?;
         self.figures.iter().try_for_each(|figure| writeln!(f, "{figure}"))?;
         writeln!(f)?;

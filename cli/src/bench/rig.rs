@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use forkd_fs::Stored;
@@ -102,6 +102,11 @@ impl Rig {
         }
 
         let snapshot = tree.snapshot(tag)?;
+        let spares = snapshot.info()?["spares"].as_u64().unwrap_or(0);
+        ensure!(
+            spares == 0,
+            "{tag} has spares, which would hide what a fork costs; write `spares 0` to its ctl"
+        );
         // This child also fills the cache that all later ones share.
         let probe = snapshot.lease()?;
         probe.dir.ctl("wait")?;
@@ -163,6 +168,27 @@ impl Rig {
             self.check(&child.read("stdout")?).or_else(|wrong| child.answer().and(Err(wrong)))
         })?;
         Ok(children)
+    }
+
+    /// The milliseconds until `count` new children have all answered.
+    pub fn time_forks(&self, count: usize) -> Result<f64> {
+        Ok(timed(|| self.answered(&self.snapshot, count))?.0)
+    }
+
+    /// Waits until the daemon has launched the snapshot's standby, and so has nothing left to do.
+    pub fn settle(&self) -> Result<()> {
+        let limits = self.tree.status.limits;
+        let mut asked = Instant::now();
+        while limits.standby > 0 && self.snapshot.info()?["standby"] != true {
+            ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+            std::thread::sleep(Duration::from_millis(50));
+            // It lapses some time after the last fork.
+            if asked.elapsed() > Duration::from_secs(5) {
+                self.fork(&self.snapshot)?.ctl("wait")?;
+                asked = Instant::now();
+            }
+        }
+        Ok(())
     }
 
     /// A child that has answered once.

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use forkd_oci::Reference;
 use forkd_store::Name;
 
+pub use contents::Contents;
 pub use registry::forget_downloads;
 
 #[derive(clap::Subcommand)]

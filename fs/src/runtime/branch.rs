@@ -75,6 +75,7 @@ impl Runtime {
             let running_jobs = before.running || before != source.jobs.activity();
             let (promise, seed) = Seed::promised(running_jobs, guest.image.chain.memory_bytes());
             let meta = Meta {
+                spares: 0,
                 settings: source.settings.lock().render(),
                 mode: Some(capture.mode),
                 pause_us: capture.pause.as_micros().try_into().ok(),

@@ -39,6 +39,10 @@ impl Runtime {
     /// Fails unless the user `owner` may have `sandboxes` more sandboxes, and claim `bytes` more.
     pub(super) fn check_caps(&self, family: &Family, owner: u32, sandboxes: usize, bytes: u64) -> Result<()> {
         self.check_user_caps(family, owner, sandboxes, bytes)?;
+        self.check_host_caps(family, sandboxes, bytes)
+    }
+
+    pub(super) fn check_host_caps(&self, family: &Family, sandboxes: usize, bytes: u64) -> Result<()> {
         let (have, most) = (family.sandbox_count(), self.limits.max_sandboxes);
         if sandboxes > most.saturating_sub(have) {
             return Err(error!(

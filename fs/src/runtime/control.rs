@@ -59,8 +59,8 @@ impl Runtime {
         match command {
             Command::Fork { .. } => self.permit_fork(who, object),
             Command::Wait => self.permit(who, object, Right::Read),
-            // The branch is the caller's own, so it shows them all that a fork would.
-            Command::Branch { .. } => {
+            // A branch is the caller's own, so it shows them all that a fork would. Spares are forks.
+            Command::Branch { .. } | Command::Spares(_) => {
                 self.permit(who, object, Right::Write).and_then(|()| self.permit_fork(who, object))
             }
             Command::Expose { address, .. }
@@ -79,6 +79,7 @@ impl Runtime {
         match command {
             Command::Wait => snapshot.written().await.and_then(|()| self.check_stored(snapshot)),
             Command::Compact => self.compact(snapshot).await,
+            Command::Spares(count) => self.set_spares(snapshot, count).await,
             Command::Expire(after) => {
                 let due = after.map(|after| unix_ms(SystemTime::now() + after));
                 self.edit_tag(snapshot, move |_, meta| {
@@ -106,7 +107,7 @@ impl Runtime {
             }
             _ => Err(error!(
                 EINVAL,
-                "a snapshot takes fork, wait, compact, expire, timeout, cd, env, unenv, user, net and the limits"
+                "a snapshot takes fork, wait, compact, expire, spares, timeout, cd, env, unenv, user, net and the limits"
             )),
         }
     }
@@ -144,7 +145,9 @@ impl Runtime {
                 Ok(())
             }
             Command::Bound(bound) => self.set_bound(sandbox, bound).await,
-            Command::Compact | Command::Expire(_) => Err(error!(EINVAL, "that verb is for a snapshot's ctl")),
+            Command::Compact | Command::Expire(_) | Command::Spares(_) => {
+                Err(error!(EINVAL, "that verb is for a snapshot's ctl"))
+            }
             _ => Err(error!(EINVAL, "that verb is for a job's ctl")),
         }
     }

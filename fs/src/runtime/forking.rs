@@ -32,6 +32,7 @@ impl Runtime {
         let (seed, settings, origin) = match parent {
             Object::Snapshot(snapshot) => {
                 let (seed, settings) = self.seed_of(snapshot).await?;
+                snapshot.note_fork();
                 (seed, settings, snapshot.label.clone())
             }
             Object::Sandbox(source) => {
@@ -90,7 +91,7 @@ impl Runtime {
         self.check_caps(family, owner, names.len(), each.saturating_mul(names.len() as u64))
     }
 
-    fn check_room(&self, count: usize) -> Result<()> {
+    pub(super) fn check_room(&self, count: usize) -> Result<()> {
         // What an idle child takes. What a busy one will take cannot be known.
         let each: u64 = if self.site.engine.vmm == Vmm::Qemu { 32 << 20 } else { 8 << 20 };
         let needed = each * count as u64;

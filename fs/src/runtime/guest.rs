@@ -3,12 +3,13 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forkd_store::Chain;
-use forkd_vmm::process::Isolation;
-use forkd_vmm::{Ready, RestoreFiles, Tenancy, Vm};
+use forkd_vmm::process::{Isolation, Restraints};
+use forkd_vmm::{Console, Ready, Standby, Tenancy, Vm};
 use parking_lot::Mutex;
+use tokio::sync::SemaphorePermit;
 use tokio::time::{sleep, timeout};
 
 use super::image::{Image, Reclaim, Seed};
@@ -38,10 +39,39 @@ pub(crate) struct Guest {
 
 /// What a guest that is being started is to be.
 pub(super) struct Arrival<'a> {
-    pub tenancy: Tenancy,
+    pub name: String,
+    /// It is no fork, but goes on in this session, with these jobs.
+    pub session: Option<(u64, &'a Arc<Jobs>)>,
     pub bounds: Bounds,
-    /// They are picked up if the tenancy names a session.
-    pub jobs: &'a Arc<Jobs>,
+    /// A VMM that was launched ahead brings its own.
+    pub console: &'a Mutex<Console>,
+}
+
+/// A VMM on its way to being some sandbox's.
+pub(super) struct HeadStart {
+    pub key: String,
+    pub console: Console,
+    pub machine: Machine,
+}
+
+pub(super) enum Machine {
+    Launched(Box<Standby>),
+    Rehearsed(Arc<Vm>),
+}
+
+impl HeadStart {
+    pub(super) fn vm(&self) -> &Arc<Vm> {
+        self.machine.vm()
+    }
+}
+
+impl Machine {
+    fn vm(&self) -> &Arc<Vm> {
+        match self {
+            Self::Launched(standby) => standby.vm(),
+            Self::Rehearsed(vm) => vm,
+        }
+    }
 }
 
 impl Guest {
@@ -64,78 +94,136 @@ impl Runtime {
         arrival: Arrival<'_>,
         unwanted: impl Future<Output = ()>,
     ) -> Result<(Arc<Guest>, Ready)> {
-        let mut unwanted = pin!(unwanted);
+        let (mut unwanted, Arrival { name, session, bounds, console }) = (pin!(unwanted), arrival);
         let turn = async {
             let image = seed.image().await?;
-            image.stored.machine.check(&self.site.engine)?;
-            if self.abilities.isolation == Isolation::None && self.store.has_imports() {
-                return Err(error!(
-                    EOPNOTSUPP,
-                    "this store holds snapshots from elsewhere, which run only in a jail; see `forkd doctor`"
-                ));
-            }
-            image.files(self).await?;
-            Ok::<_, Error>((image, self.starts.acquire().await))
+            let take = || session.is_none().then(|| self.stock.take(&image, &bounds.host)).flatten();
+            // What waits is further along than any start that holds a turn, and costs less.
+            let (waiting, slot) = match take() {
+                Some(waiting) => (Some(waiting), None),
+                None => self.turn_to_start(&image).await.map(|slot| (take(), Some(slot)))?,
+            };
+            Ok::<_, Error>((image, waiting, slot))
         };
-        let (image, slot) = tokio::select! {
+        let (image, waiting, slot) = tokio::select! {
             biased;
             () = &mut unwanted => return Err(Error::gone()),
             turn = turn => turn?,
         };
 
-        let files = image.files(self).await?;
-        let files =
-            RestoreFiles { memory: &files.view.path, roots: &files.roots, device_state: &files.device_state };
-        let (Arrival { tenancy, bounds, jobs }, key) = (arrival, random_key().to_string());
-        let waking = tenancy.session.is_some();
-        let tenancy = Tenancy { restraints: bounds.host.clone(), key: Some(key.clone()), ..tenancy };
-        let vm = {
-            let mut launch = pin!(Vm::restore(&self.site, image.stored.machine.shape, files, tenancy));
-            tokio::select! {
-                vm = &mut launch => vm?,
-                () = &mut unwanted => {
-                    if let Ok(Ok(vm)) = timeout(LAUNCH_GRACE, launch).await {
-                        vm.stop("the sandbox was removed").await;
-                    }
-                    return Err(Error::gone());
-                }
+        let began = Instant::now();
+        let HeadStart { key, console: its_own, machine } = match waiting {
+            Some(waiting) => waiting,
+            None => {
+                let (console, session) = (console.lock().clone(), session.map(|(id, _)| id));
+                self.launch(&image, &bounds.host, console, session, &mut unwanted).await?
             }
         };
-
-        let vm = Arc::new(vm);
-        image.working_set.offer(&vm).await;
+        *console.lock() = its_own;
+        let was_spare = matches!(machine, Machine::Rehearsed(_));
+        let vm = self.restore(&image, machine, &name, &mut unwanted).await?;
         let limited = AtomicBool::new(image.stored.limited);
         let guest = Guest::new(key, vm, image, limited);
         let answer = async {
             let agent = guest.vm.agent();
             guest.limit(&bounds).await?;
-            if !waking {
-                return Ok(agent.ready().await?);
-            }
+            let Some((_, jobs)) = session else { return Ok(agent.ready().await?) };
             jobs.pick_up(agent);
             agent.release();
             agent.started().await?;
             Ok(Ready { inherited: Vec::new(), problems: Vec::new() })
         };
+        let ready = guest.vm.stop_on(self.in_time(slot, &mut unwanted, answer).await).await?;
+        if !was_spare {
+            self.stock.pace(began.elapsed());
+        }
+        self.stock.bell.notify_one();
+        Ok((guest, ready))
+    }
 
+    /// Checks that `image` may run here, and waits until few enough other guests are starting.
+    pub(super) async fn turn_to_start(&self, image: &Image) -> Result<SemaphorePermit<'_>> {
+        image.stored.machine.check(&self.site.engine)?;
+        if self.abilities.isolation == Isolation::None && self.store.has_imports() {
+            return Err(error!(
+                EOPNOTSUPP,
+                "this store holds snapshots from elsewhere, which run only in a jail; see `forkd doctor`"
+            ));
+        }
+        image.files(self).await?;
+        self.starts.acquire().await.map_err(|_| Error::gone())
+    }
+
+    pub(super) async fn launch(
+        &self,
+        image: &Image,
+        restraints: &Restraints,
+        console: Console,
+        session: Option<u64>,
+        unwanted: &mut (impl Future<Output = ()> + Unpin),
+    ) -> Result<HeadStart> {
+        let (files, key) = (image.files(self).await?, random_key().to_string());
+        let tenancy = Tenancy {
+            console: console.clone(),
+            restraints: restraints.clone(),
+            key: Some(key.clone()),
+            session,
+            ..Tenancy::default()
+        };
+        let shape = image.stored.machine.shape;
+        let mut launch = pin!(Standby::launch(&self.site, shape, &files.view.path, &files.roots, tenancy));
+        tokio::select! {
+            standby = &mut launch => Ok(HeadStart { key, console, machine: Machine::Launched(Box::new(standby?)) }),
+            () = unwanted => {
+                if let Ok(Ok(standby)) = timeout(LAUNCH_GRACE, launch).await {
+                    standby.vm().stop("the sandbox was removed").await;
+                }
+                Err(Error::gone())
+            }
+        }
+    }
+
+    /// Makes `machine` a running guest called `name`, which has yet to answer.
+    pub(super) async fn restore(
+        &self,
+        image: &Image,
+        machine: Machine,
+        name: &str,
+        unwanted: &mut (impl Future<Output = ()> + Unpin),
+    ) -> Result<Arc<Vm>> {
+        let vm = machine.vm().clone();
+        let Machine::Launched(standby) = machine else {
+            vm.agent().begin_anew(name);
+            return Ok(vm);
+        };
+        let restore = async { Ok(standby.restore(name, &image.files(self).await?.device_state).await?) };
+        let restored = tokio::select! {
+            restored = restore => restored,
+            () = unwanted => Err(Error::gone()),
+        };
+        vm.stop_on(restored).await?;
+        image.working_set.offer(&vm).await;
+        Ok(vm)
+    }
+
+    /// Waits for a starting guest's `answer`, for as long as it may take and is wanted.
+    pub(super) async fn in_time<T>(
+        &self,
+        slot: Option<SemaphorePermit<'_>>,
+        unwanted: &mut (impl Future<Output = ()> + Unpin),
+        answer: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let patience = self.limits.start_timeout();
         let give_way = async move {
             sleep(SLOT_TIME).await;
             drop(slot);
             std::future::pending().await
         };
-        let ready = tokio::select! {
-            ready = answer => ready,
+        tokio::select! {
+            answer = answer => answer,
             () = sleep(patience) => Err(error!(ETIMEDOUT, "the guest did not answer within {patience:?}; see its console")),
             () = unwanted => Err(Error::gone()),
             never = give_way => never,
-        };
-        match ready {
-            Ok(ready) => Ok((guest, ready)),
-            Err(error) => {
-                guest.vm.stop(&error.message).await;
-                Err(error)
-            }
         }
     }
 }

@@ -20,6 +20,7 @@ mod rights;
 mod sandbox;
 mod snapshot;
 mod spool;
+mod stock;
 mod tags;
 
 use std::collections::HashMap;
@@ -43,6 +44,7 @@ pub use image::{Stored, blob_role};
 pub(crate) use job::{Job, OutputReader, ProgramKind};
 pub(crate) use recovery::forget_sandboxes;
 pub(crate) use sandbox::Sandbox;
+use stock::Stock;
 
 use crate::error::{ErrorLog, Result};
 use crate::keeper::{Attendance, Keeper};
@@ -76,6 +78,9 @@ pub struct Limits {
     pub max_output_bytes: u64,
     /// How long a guest may take to answer after its VMM is launched.
     pub start_timeout_ms: u64,
+    /// How many of the snapshots forked last each keep a VMM launched for their next fork.
+    #[serde(default)]
+    pub standby: usize,
 }
 
 impl Limits {
@@ -114,6 +119,9 @@ pub struct Status {
     pub warnings: Vec<String>,
     pub snapshots: usize,
     pub sandboxes: usize,
+    /// The process ids of the spares and standbys.
+    #[serde(default)]
+    pub waiting_pids: Vec<u32>,
     pub limits: Limits,
 }
 
@@ -141,6 +149,7 @@ pub(crate) struct Runtime {
     limits: Limits,
     images: Mutex<HashMap<Digest, Weak<Image>>>,
     starts: Semaphore,
+    stock: Stock,
     /// Rung when a layer may have lost its last user.
     garbage: Arc<Notify>,
     /// Rung when a snapshot may have become due to expire.
@@ -176,6 +185,7 @@ impl Runtime {
             limits,
             images: Mutex::default(),
             starts: Semaphore::new(Limits::concurrent_starts()),
+            stock: Stock::default(),
             garbage: Arc::default(),
             expiry: Notify::new(),
         });
@@ -184,6 +194,7 @@ impl Runtime {
         runtime.garbage.notify_one();
         tokio::spawn(runtime.clone().collect_garbage());
         tokio::spawn(runtime.clone().expire_snapshots());
+        tokio::spawn(runtime.clone().keep_stock());
         Ok(runtime)
     }
 
@@ -196,6 +207,7 @@ impl Runtime {
         warnings
             .extend((accelerator == forkd_vmm::Accelerator::Tcg).then(|| Engine::EMULATION_WARNING.into()));
         warnings.extend(self.abilities.jail_warning());
+        let waiting_pids = self.stock.pids();
         let family = self.family.lock();
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -214,6 +226,7 @@ impl Runtime {
             warnings,
             snapshots: family.snapshots().count(),
             sandboxes: family.sandbox_count(),
+            waiting_pids,
             limits: self.limits,
         })
     }
@@ -229,5 +242,10 @@ impl Runtime {
         self.images.lock().clear();
         let snapshots: Vec<_> = self.family.lock().snapshots().collect();
         snapshots.iter().for_each(|snapshot| *snapshot.image.lock() = None);
+    }
+
+    /// Ends the spares and standbys, for good.
+    pub(crate) async fn close_stock(&self) {
+        self.stock.close().await;
     }
 }

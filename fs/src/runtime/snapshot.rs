@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::image::{Image, Seed};
+use super::stock::Demand;
 use super::{Id, Object, ROOT, Runtime, from_unix_ms, new_id, unix_ms};
 use crate::access::Ownership;
 use crate::error::{Error, ErrorLog, Result, error};
@@ -31,6 +32,7 @@ pub(super) struct Meta {
     pub pause_us: Option<u64>,
     /// `None` stands for [`Runtime::common_ownership`].
     pub ownership: Option<Ownership>,
+    pub spares: usize,
 }
 
 impl Meta {
@@ -64,6 +66,7 @@ pub(crate) struct Snapshot {
     pub(super) seen: Mutex<Seen>,
     /// Kept open from the first fork on.
     pub(super) image: Mutex<Option<Arc<Image>>>,
+    pub(super) demand: Mutex<Demand>,
     /// Held while the tag is changed, renamed or removed.
     pub(super) editing: tokio::sync::Mutex<()>,
 }
@@ -73,6 +76,7 @@ pub(super) struct Seen {
     pub created_unix_ms: u64,
     pub layer: Option<Digest>,
     pub expires_unix_ms: Option<u64>,
+    pub spares: usize,
 }
 
 impl Snapshot {
@@ -87,8 +91,10 @@ impl Snapshot {
                 created_unix_ms: unix_ms(SystemTime::now()),
                 layer: None,
                 expires_unix_ms: None,
+                spares: 0,
             }),
             image: Mutex::default(),
+            demand: Mutex::default(),
             editing: tokio::sync::Mutex::default(),
         })
     }
@@ -102,9 +108,9 @@ impl Snapshot {
     }
 
     pub(super) fn note(&self, tag: &Tag) {
-        let expires_unix_ms = Meta::of(tag).ok().and_then(|meta| meta.expires_unix_ms);
+        let Meta { expires_unix_ms, spares, .. } = Meta::of(tag).unwrap_or_default();
         *self.seen.lock() =
-            Seen { created_unix_ms: tag.created_unix_ms, layer: Some(tag.layer), expires_unix_ms };
+            Seen { created_unix_ms: tag.created_unix_ms, layer: Some(tag.layer), expires_unix_ms, spares };
     }
 
     /// Waits until any branch into this snapshot has succeeded or failed.
@@ -211,7 +217,8 @@ impl Runtime {
         let (_, meta, _) = self.examine(snapshot);
         let left = |at: u64| Duration::from_millis(at.saturating_sub(unix_ms(SystemTime::now())));
         let expiry = crate::units::format_duration(meta.expires_unix_ms.map(left));
-        Ok(format!("{}expire {expiry}\n", Settings::parse(&meta.settings)?.render()))
+        let spares = if meta.spares > 0 { format!("spares {}\n", meta.spares) } else { String::new() };
+        Ok(format!("{}expire {expiry}\n{spares}", Settings::parse(&meta.settings)?.render()))
     }
 
     pub(crate) fn snapshot_info(&self, snapshot: &Snapshot) -> Value {
@@ -235,6 +242,9 @@ impl Runtime {
             "created_unix_ms": unix_ms(snapshot.created()),
             "expires_unix_ms": meta.expires_unix_ms,
             "children": children,
+            "spares": meta.spares,
+            "spares_ready": self.stock.ready(snapshot.id, true),
+        "standby": self.stock.ready(snapshot.id, false) > 0,
             "failure": failure,
         })
     }

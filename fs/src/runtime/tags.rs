@@ -32,6 +32,7 @@ impl Runtime {
             snapshot.note(&tag);
             *snapshot.ownership.lock() = ownership.unwrap_or(runtime.common_ownership());
             runtime.expiry.notify_one();
+            runtime.stock.bell.notify_one();
             Ok(())
         };
         spawn_blocking(edit).await?
@@ -83,7 +84,7 @@ impl Runtime {
 
     pub(super) async fn remove_snapshot(self: &Arc<Self>, snapshot: Arc<Snapshot>) -> Result<()> {
         let stored = snapshot.written().await.is_ok();
-        let runtime = self.clone();
+        let (runtime, id) = (self.clone(), snapshot.id);
         let remove = move || {
             let _editing = snapshot.editing.blocking_lock();
             // Held across the store's change, or a child could be admitted in between.
@@ -97,8 +98,10 @@ impl Runtime {
             drop(family);
             runtime.announce_snapshot(&snapshot, "removed", &json!({}));
             runtime.garbage.notify_one();
-            Ok(())
+            Ok::<_, Error>(())
         };
-        spawn_blocking(remove).await?
+        spawn_blocking(remove).await??;
+        self.stock.forget(id).await;
+        Ok(())
     }
 }

@@ -44,6 +44,11 @@ pub fn number(dir: &Dir, field: &str) -> u64 {
 
 /// Mounts `host` on a store that holds a copy of the snapshot `tiny`, which is quicker than a bake.
 pub fn mount_with_tiny(host: &Host) {
+    copy_tiny(host);
+    mount(host);
+}
+
+fn copy_tiny(host: &Host) {
     let (from, to) = (Store::open(&shared().store).unwrap(), Store::open(&host.store).unwrap());
     let chain = from.chain(&layer_of(tiny())).unwrap();
     fs::copy(from.layer_path(&chain.id()), to.layer_path(&chain.id())).unwrap();
@@ -52,7 +57,6 @@ pub fn mount_with_tiny(host: &Host) {
     }
     let name = "tiny".parse().unwrap();
     to.create_tag(&name, &from.tag(&name).unwrap().unwrap()).unwrap();
-    mount(host);
 }
 
 pub fn mount(host: &Host) {
@@ -60,8 +64,13 @@ pub fn mount(host: &Host) {
 }
 
 pub fn private_host() -> Host {
+    private_host_with(&[])
+}
+
+pub fn private_host_with(options: &[&str]) -> Host {
     let host = Host::unmounted();
-    mount_with_tiny(&host);
+    copy_tiny(&host);
+    host.mount(&[&["--start-timeout=5m"], options].concat());
     host
 }
 

@@ -26,10 +26,18 @@ fn the_benchmark_needs_only_a_snapshot() {
     host.bake_tiny("only", &[]);
     assert_contains(&refuse(&mut host.forkd(&["bench", "olny"])), "the tags are only");
 
-    let report = bench(&host, &["--only", "forks,branches"]);
+    let report = bench(&host, &["--only", "forks,spares,crowd,branches,packs", "--paused", "2"]);
+    assert_eq!(host.tag("only").info()["spares"], 0);
     assert_eq!(report["machine"]["vmm"], vmm());
     let figures = names(&report, "figures");
-    for name in ["cold boot to its answer", "2 children, mkdir to answer", "2 children, bare VMM"] {
+    for name in [
+        "cold boot to its answer",
+        "2 children, mkdir to answer",
+        "2 children, bare VMM",
+        "1 child, mkdir to answer, with spares",
+        "1 child beside 2 paused",
+        "unpack",
+    ] {
         assert!(figures.iter().any(|figure| figure == name), "{name} is not in {figures:?}");
     }
     assert_eq!(names(&report, "targets")[0], "cold boot / 1 child");
@@ -41,7 +49,7 @@ fn the_benchmark_needs_only_a_snapshot() {
 fn the_whole_benchmark_runs() {
     let host = Host::new(&["--start-timeout", "5m"]);
     host.bake("py", &["--debian", "python3,python3-numpy", "--warm", "import numpy", "--memory", "1536M"]);
-    let report = bench(&host, &[]);
-    assert_eq!(names(&report, "targets").len(), 18);
+    let report = bench(&host, &["--paused", "5"]);
+    assert_eq!(names(&report, "targets").len(), 26);
     assert_eq!(report["not_measured"], serde_json::json!([]));
 }

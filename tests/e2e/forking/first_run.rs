@@ -46,7 +46,9 @@ fn the_quickstart_starts_from_nothing_and_reuses_its_work() {
         assert_eq!(said.matches("[0.0, 0.0, 0.0, 0.0, 0.0]").count(), 10, "{said}");
         assert_contains(&said, &format!("mkdir {}/py311/children/", host.root.display()));
         snapshots.push((host.tag("py311").info()["id"].clone(), host.status()["pid"].clone()));
-        eventually("its children are gone", || processes_in(&run_dir(&host)).len() == 1);
+        eventually("only the keeper and a standby are left", || {
+            host.tag("py311").info()["standby"] == true && processes_in(&run_dir(&host)).len() == 2
+        });
         assert_eq!(host.tag("py311").list("children"), [""; 0]);
     }
     assert_eq!(snapshots[0], snapshots[1]);

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use crate::harness::{Dir, py, tiny};
 
 #[track_caller]
-fn assert_right_time(sandbox: &Dir, since: SystemTime) {
+pub fn assert_right_time(sandbox: &Dir, since: SystemTime) {
     let seconds = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs();
     let guest: u64 = sandbox.exec("date +%s").trim().parse().unwrap();
     let window = seconds(since) - 1..=seconds(SystemTime::now()) + 1;

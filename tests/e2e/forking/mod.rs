@@ -11,5 +11,6 @@ mod first_run;
 mod inheritance;
 mod mounting;
 mod reading;
+mod spares;
 mod support;
 mod waiting;

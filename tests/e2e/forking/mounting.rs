@@ -69,7 +69,7 @@ fn a_foreground_daemon_ends_cleanly_on_ctrl_c() {
 /// These share one test because they share one bake.
 #[test]
 fn one_store_through_several_mounts() {
-    let host = Host::new(&["--max-sandboxes=3", "--max-output=64K", "--start-timeout=5m"]);
+    let host = Host::new(&["--max-sandboxes=3", "--max-output=64K", "--start-timeout=5m", "--standby=0"]);
     let snapshot = host.bake_tiny("base", &[]);
     sandboxes_are_limited(&host, &snapshot);
     output_is_limited(&snapshot);
@@ -137,7 +137,7 @@ fn a_child_that_does_not_answer_fails(host: &Host, snapshot: &Dir) {
     drop(source);
     host.umount();
 
-    host.mount(&["--start-timeout=500ms"]);
+    host.mount(&["--start-timeout=500ms", "--standby=0"]);
     let child = host.tag("mute").fork();
     assert_eq!(errno(child.try_ctl("wait")), libc::EIO);
     assert_eq!(child.state(), "failed");

@@ -16,6 +16,9 @@ const PATIENCE: Duration = Duration::from_secs(180);
 /// What `ctl` shows while nothing is limited.
 pub const NO_BOUNDS: &str = "memory max\ncpu max\npids max\nio max\nttl max\nnet none\n";
 
+/// For the mount of a test that counts processes or what they hold, since standbys come and go.
+pub const NO_STANDBY: &str = "--standby=0";
+
 /// A name that no other test of this run has.
 pub fn unique(prefix: &str) -> String {
     static LAST: AtomicU32 = AtomicU32::new(0);

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use nix::sys::signal::Signal;
 
 use super::support::*;
-use crate::branching::support::private_host;
+use crate::branching::support::private_host_with;
 use crate::harness::*;
 
 /// Forks, and removes the child at one of several points in its life.
@@ -29,7 +29,7 @@ fn descriptors(pid: u32) -> Vec<String> {
 }
 
 fn assert_no_leak(cycles: usize) {
-    let host = private_host();
+    let host = private_host_with(&[NO_STANDBY]);
     let (snapshot, run_dir) = (host.tag("tiny"), run_dir(&host));
     let processes = ["pid", "keeper_pid"].map(|key| pid_of(&host, key));
     let first = snapshot.fork();
@@ -81,7 +81,7 @@ fn nothing_is_left_after_1000_cycles() {
 
 #[test]
 fn the_benchmark_weighs_the_jail_and_leaves_no_vmm() {
-    let host = private_host();
+    let host = private_host_with(&[NO_STANDBY]);
     let json =
         succeed(&mut host.forkd(&["bench", "--json", "--rounds", "1", "--children", "2", "--only", "jail"]));
     let report: serde_json::Value = serde_json::from_str(&json).unwrap();

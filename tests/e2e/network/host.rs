@@ -26,7 +26,7 @@ fn the_host_is_changed_only_while_needed_even_if_forkd_is_killed() {
     let Some(lab) = new_lab() else { return };
     lab.enter(|| {
         let untouched = lab.host_state();
-        let host = Host::new(&MOUNT_OPTIONS);
+        let host = Host::new(&[&MOUNT_OPTIONS[..], &[NO_STANDBY]].concat());
         let snapshot = host.bake_tiny("tiny", &[]);
         let connected = || {
             let sandbox = snapshot.fork();

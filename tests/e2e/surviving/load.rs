@@ -71,6 +71,7 @@ fn storm(host: &Host, forks: usize) {
 fn ends_flat(warm_up: usize, forks: usize, slack_kib: usize) {
     let host = private_host();
     host.tag("tiny").fork().exec("true");
+    eventually("its standby is there", || waiting(&host).len() == 1);
     assert_no_orphans(&host);
     let pids = [daemon_pid(&host), keeper_pid(&host)];
     let first = pids.map(usage);

@@ -1,6 +1,6 @@
 //! What outlasts the death of a daemon, a keeper, a VMM or the host, and a full disk.
 
-mod support;
+pub mod support;
 
 mod adoption;
 mod chaos;

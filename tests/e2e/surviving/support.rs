@@ -80,6 +80,11 @@ pub fn await_idle(pid: u32) {
     });
 }
 
+/// The spares and standbys.
+pub fn waiting(host: &Host) -> Vec<u32> {
+    serde_json::from_value(host.status()["waiting_pids"].take()).unwrap()
+}
+
 /// The keeper's children.
 pub fn vmms(host: &Host) -> BTreeSet<u32> {
     let keeper = keeper_pid(host).to_string();
@@ -106,13 +111,14 @@ pub fn stored(host: &Host, dir: &str) -> usize {
     fs::read_dir(host.store.join(dir)).map_or(0, Iterator::count)
 }
 
-/// Waits until every VMM, journal and hold belongs to a sandbox in the tree.
+/// Waits until every VMM, journal and hold belongs to a sandbox in the tree, or waits for one.
 #[track_caller]
 pub fn assert_no_orphans(host: &Host) {
     let infos = || sandboxes(host).iter().map(Dir::info).collect::<Vec<_>>();
     eventually("every sandbox has started", || infos().iter().all(|info| info["state"] != "starting"));
     eventually("every VMM has a sandbox", || {
-        vmms(host) == infos().iter().filter_map(|info| info["pid"].as_u64()?.try_into().ok()).collect()
+        let pids = infos().into_iter().filter_map(|info| info["pid"].as_u64()?.try_into().ok());
+        vmms(host) == pids.chain(waiting(host)).collect()
     });
     eventually("every journal has a sandbox", || stored(host, "sandboxes") == infos().len());
     eventually("every hold has a sleeper", || {

@@ -58,6 +58,22 @@ impl Agent {
         agent
     }
 
+    /// Changes the name that the guest is yet to be given.
+    pub(crate) fn set_hostname(&self, hostname: &str) {
+        hostname.clone_into(&mut self.0.session.lock().hostname);
+    }
+
+    /// Makes the guest a new fork called `hostname`, as if it had just been restored. No channel may
+    /// be open.
+    pub fn begin_anew(&self, hostname: &str) {
+        self.with(|session| session.begin_anew(hostname));
+        self.0.pump.notify_one();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.0.session.lock().ended().is_some()
+    }
+
     /// Waits until the guest has taken its new identity. Only the first call gets the inheritance.
     pub async fn ready(&self) -> Result<Ready> {
         let (jobs, problems) = self.until(Session::take_ready).await?;

@@ -67,7 +67,7 @@ async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
         }
         session.dial(stream.clone());
     }
-    let deadline = Instant::now() + REDIAL_AFTER;
+    let mut dialled = None;
     loop {
         let (flushed, dialling) = {
             let mut session = agent.0.session.lock();
@@ -76,6 +76,8 @@ async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
             }
             (session.flush()?, session.is_dialling())
         };
+        dialled = dialling.then(|| dialled.unwrap_or_else(Instant::now));
+        let deadline = dialled.unwrap_or_else(Instant::now) + REDIAL_AFTER;
         agent.0.progress.notify_waiters();
         tokio::select! {
             ready = stream.readable() => ready.and_then(|()| read(agent, &stream))?,

@@ -24,7 +24,7 @@ type Waiter = oneshot::Sender<Result<Reply, Failure>>;
 pub(super) struct Session {
     link: HostLink,
     pub id: u64,
-    hostname: String,
+    pub hostname: String,
     stream: Option<Arc<UnixStream>>,
     held: bool,
     ended: Option<String>,
@@ -81,6 +81,15 @@ impl Session {
             inherited: Some(Vec::new()),
             abandoned: true,
             ..Self::new(hostname)
+        }
+    }
+
+    /// Replaces the session, and keeps its connection.
+    pub(super) fn begin_anew(&mut self, hostname: &str) {
+        let stream = self.stream.take();
+        *self = Self { held: self.held, ended: self.ended.take(), ..Self::new(hostname) };
+        if let Some(stream) = stream {
+            self.dial(stream);
         }
     }
 

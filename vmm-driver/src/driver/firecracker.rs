@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::net::UnixStream;
 
 use super::{
-    Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, disk_name, guest_mac, http, own_files,
+    Driver, INITRAMFS, KERNEL, MEMORY, Plan, Prepared, STATE, disk_name, guest_mac, http, own_files,
 };
 use crate::agent::Dialer;
 use crate::error::Step;
@@ -67,6 +67,24 @@ impl Firecracker {
         result
     }
 
+    async fn save(&mut self, memory: &str) -> Result<Vec<u8>> {
+        let request = json!({ "snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": memory });
+        self.saved_since_pause = true;
+        match self.call("PUT", "/snapshot/create", request).await {
+            Err(Error::Refused { message, .. })
+                if memory == NO_MEMORY_FILE && message.ends_with(STATE_SAVED) => {}
+            result => result?,
+        }
+        own_files::read_state(&self.dir)
+    }
+}
+
+#[async_trait]
+impl Driver for Firecracker {
+    async fn meet(&mut self) -> Result<()> {
+        self.take_over().await.map(drop)
+    }
+
     async fn boot(&mut self, plan: Plan<'_>) -> Result<()> {
         // With dirty pages tracked, the first diff snapshot is exactly the memory in use.
         let (cpus, size) = (plan.shape.cpus, plan.shape.memory_bytes >> 20);
@@ -88,22 +106,7 @@ impl Firecracker {
         self.call("PUT", "/actions", json!({ "action_type": "InstanceStart" })).await
     }
 
-    async fn save(&mut self, memory: &str) -> Result<Vec<u8>> {
-        let request = json!({ "snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": memory });
-        self.saved_since_pause = true;
-        match self.call("PUT", "/snapshot/create", request).await {
-            Err(Error::Refused { message, .. })
-                if memory == NO_MEMORY_FILE && message.ends_with(STATE_SAVED) => {}
-            result => result?,
-        }
-        own_files::read_state(&self.dir)
-    }
-}
-
-#[async_trait]
-impl Driver for Firecracker {
-    async fn start(&mut self, plan: Plan<'_>, _: Option<UnixStream>) -> Result<()> {
-        let Origin::Snapshot { device_state } = plan.origin else { return self.boot(plan).await };
+    async fn load(&mut self, device_state: &[u8], _: Option<UnixStream>) -> Result<()> {
         let incoming = self.dir.join(INCOMING);
         own_files::write(&incoming, device_state).step("write the device state")?;
         let memory = json!({ "backend_type": "File", "backend_path": MEMORY });

@@ -36,7 +36,6 @@ pub(crate) fn disk_name(index: usize) -> String {
 #[derive(Clone, Copy)]
 pub(crate) struct Plan<'a> {
     pub engine: &'a Engine,
-    pub dir: &'a Path,
     pub shape: Shape,
     pub roots: usize,
     pub origin: Origin<'a>,
@@ -45,7 +44,7 @@ pub(crate) struct Plan<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Origin<'a> {
     Boot { scratch: bool, initramfs: &'a Path },
-    Snapshot { device_state: &'a [u8] },
+    Snapshot,
 }
 
 /// A VMM that is ready to be launched.
@@ -61,8 +60,12 @@ pub(crate) struct Prepared {
 
 #[async_trait]
 pub(crate) trait Driver: Send + Sync {
-    /// Takes the launched process to a running guest.
-    async fn start(&mut self, plan: Plan<'_>, incoming: Option<UnixStream>) -> Result<()>;
+    /// Waits until the launched process takes requests. The next two do so themselves.
+    async fn meet(&mut self) -> Result<()>;
+    /// Takes the launched process to a booting guest.
+    async fn boot(&mut self, plan: Plan<'_>) -> Result<()>;
+    /// Takes it to a guest that runs on from a snapshot.
+    async fn load(&mut self, device_state: &[u8], incoming: Option<UnixStream>) -> Result<()>;
     /// Takes over from a client that may have died at any point, and says whether the guest runs.
     async fn take_over(&mut self) -> Result<bool>;
     /// Caps the bytes a second that the guest reads from its `roots` disks together.

@@ -37,6 +37,7 @@ struct Qemu {
     dir: PathBuf,
     /// QEMU's own end of the guest's serial port.
     far_serial: OwnedFd,
+    met: bool,
 }
 
 pub(super) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
@@ -44,7 +45,7 @@ pub(super) fn prepare(plan: Plan<'_>) -> Result<Prepared> {
     let (serial, far_serial) = socket_pair()?;
     let mut descriptors = vec![far_qmp, far_serial.try_clone().step("copy a socket")?];
     let mut incoming = None;
-    if let Origin::Snapshot { .. } = plan.origin {
+    if let Origin::Snapshot = plan.origin {
         let (near, far) = socket_pair()?;
         descriptors.push(far);
         incoming = Some(asynchronous(near).step("watch a socket")?);
@@ -58,7 +59,7 @@ pub(super) fn attach(dir: &Path, keepsakes: Vec<OwnedFd>) -> Result<(Box<dyn Dri
         let [qmp, serial, far_serial] =
             keepsakes.try_into().map_err(|_| io::Error::from(io::ErrorKind::NotFound))?;
         let qemu: Box<dyn Driver> =
-            Box::new(Qemu { qmp: Qmp::new(asynchronous(qmp)?), dir: dir.to_owned(), far_serial });
+            Box::new(Qemu { qmp: Qmp::new(asynchronous(qmp)?), dir: dir.to_owned(), far_serial, met: false });
         io::Result::Ok((qemu, Dialer::Serial(Arc::new(asynchronous(serial)?))))
     };
     attach().step("take QEMU's sockets")
@@ -157,12 +158,23 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
 
 #[async_trait]
 impl Driver for Qemu {
-    async fn start(&mut self, plan: Plan<'_>, incoming: Option<UnixStream>) -> Result<()> {
-        if let (Origin::Snapshot { device_state }, Some(mut incoming)) = (plan.origin, incoming) {
+    async fn meet(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.met, true) {
+            self.qmp.next(|greeting| greeting["QMP"].is_object()).await?;
+            self.qmp.execute("qmp_capabilities", json!({})).await?;
+        }
+        Ok(())
+    }
+
+    async fn boot(&mut self, _: Plan<'_>) -> Result<()> {
+        self.load(&[], None).await
+    }
+
+    async fn load(&mut self, device_state: &[u8], incoming: Option<UnixStream>) -> Result<()> {
+        if let Some(mut incoming) = incoming {
             incoming.write_all(device_state).await.step("send QEMU the device state")?;
         }
-        self.qmp.next(|greeting| greeting["QMP"].is_object()).await?;
-        self.qmp.execute("qmp_capabilities", json!({})).await?;
+        self.meet().await?;
         self.qmp.await_start().await
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-pub use start::{BootFiles, RestoreFiles, Site, Tenancy};
+pub use start::{BootFiles, RestoreFiles, Site, Standby, Tenancy};
 
 use crate::driver::Driver;
 use crate::error::Step;
@@ -83,6 +83,14 @@ impl Vm {
         self.agent.end(cause.to_owned());
         self.pidfd.kill();
         let _ = self.gone.clone().changed().await;
+    }
+
+    /// Passes `outcome` on, once the machine is [stopped](Self::stop) if it is a failure.
+    pub async fn stop_on<T, E: std::fmt::Display>(&self, outcome: Result<T, E>) -> Result<T, E> {
+        if let Some(cause) = outcome.as_ref().err().map(E::to_string) {
+            self.stop(&cause).await;
+        }
+        outcome
     }
 
     pub async fn is_paused(&self) -> bool {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use tokio::net::UnixStream;
 use tokio::sync::{Mutex, watch};
 
 use super::{Control, Vm};
@@ -64,6 +65,48 @@ fn memory_and_roots(memory: &Path, writable: bool, roots: &[PathBuf]) -> Vec<Len
     std::iter::once(lent(driver::MEMORY, memory, writable)).chain(roots).collect()
 }
 
+fn snapshot_plan<'a>(site: &'a Site, shape: Shape, roots: &[PathBuf]) -> Plan<'a> {
+    Plan { engine: &site.engine, shape, roots: roots.len(), origin: Origin::Snapshot }
+}
+
+/// [`Vm::restore`] in two steps, so that the first can be taken before the guest is needed.
+pub struct Standby {
+    vm: Arc<Vm>,
+    incoming: Option<UnixStream>,
+    is_new: bool,
+}
+
+impl Standby {
+    /// The files are as in [`RestoreFiles`]. The tenancy's name is not used.
+    pub async fn launch(
+        site: &Site,
+        shape: Shape,
+        memory: &Path,
+        roots: &[PathBuf],
+        tenancy: Tenancy,
+    ) -> Result<Self> {
+        let (plan, is_new) = (snapshot_plan(site, shape, roots), tenancy.session.is_none());
+        let (vm, incoming) = Vm::launch(site, plan, memory_and_roots(memory, false, roots), tenancy).await?;
+        Ok(Self { vm: Arc::new(vm), incoming, is_new })
+    }
+
+    /// It has no guest until [`Self::restore`] has returned.
+    pub fn vm(&self) -> &Arc<Vm> {
+        &self.vm
+    }
+
+    /// Waits until the process has started up.
+    pub async fn warm_up(&mut self) -> Result<()> {
+        self.vm.ask(self.vm.control.lock().await.driver.meet()).await
+    }
+
+    /// `name` is the guest's host name.
+    pub async fn restore(self, name: &str, device_state: &[u8]) -> Result<()> {
+        self.vm.agent.set_hostname(name);
+        self.vm.load(device_state, self.incoming, self.is_new).await
+    }
+}
+
 impl Vm {
     /// Launches a VMM that boots a kernel. The guest is usable once its agent is ready.
     pub async fn boot(site: &Site, shape: Shape, files: BootFiles<'_>, tenancy: Tenancy) -> Result<Self> {
@@ -75,8 +118,11 @@ impl Vm {
         files.extend(scratch.map(|disk| lent(driver::disk_name(roots.len()), disk, true)));
         files.extend([lent(driver::KERNEL, kernel, false), lent(driver::INITRAMFS, initramfs, false)]);
         let origin = Origin::Boot { scratch: scratch.is_some(), initramfs };
-        let plan = Plan { engine: &site.engine, dir: &site.run_dir, shape, roots: roots.len(), origin };
-        Self::start(site, plan, files, tenancy).await
+        let plan = Plan { engine: &site.engine, shape, roots: roots.len(), origin };
+        let (vm, _) = Self::launch(site, plan, files, tenancy).await?;
+        vm.ask(vm.control.lock().await.driver.boot(plan)).await?;
+        vm.agent.hold(false);
+        Ok(vm)
     }
 
     /// Launches a VMM that continues a snapshot.
@@ -86,22 +132,36 @@ impl Vm {
         files: RestoreFiles<'_>,
         tenancy: Tenancy,
     ) -> Result<Self> {
-        let origin = Origin::Snapshot { device_state: files.device_state };
-        let plan = Plan { engine: &site.engine, dir: &site.run_dir, shape, roots: files.roots.len(), origin };
-        Self::start(site, plan, memory_and_roots(files.memory, false, files.roots), tenancy).await
+        let (plan, is_new) = (snapshot_plan(site, shape, files.roots), tenancy.session.is_none());
+        let (vm, incoming) =
+            Self::launch(site, plan, memory_and_roots(files.memory, false, files.roots), tenancy).await?;
+        vm.load(files.device_state, incoming, is_new).await.map(|()| vm)
     }
 
-    async fn start(site: &Site, plan: Plan<'_>, files: Vec<Lent>, tenancy: Tenancy) -> Result<Self> {
-        let dir =
-            tempfile::Builder::new().prefix("vm-").tempdir_in(plan.dir).step("make the VMM's directory")?;
+    async fn load(&self, device_state: &[u8], incoming: Option<UnixStream>, is_new: bool) -> Result<()> {
+        self.ask(self.control.lock().await.driver.load(device_state, incoming)).await?;
+        self.agent.hold(!is_new);
+        Ok(())
+    }
+
+    /// Gives a process that has no guest yet, and where its device state is to be written.
+    async fn launch(
+        site: &Site,
+        plan: Plan<'_>,
+        files: Vec<Lent>,
+        tenancy: Tenancy,
+    ) -> Result<(Self, Option<UnixStream>)> {
+        let dir = tempfile::Builder::new()
+            .prefix("vm-")
+            .tempdir_in(&site.run_dir)
+            .step("make the VMM's directory")?;
         let (path, memory) = (dir.path().to_owned(), files[0].path.clone());
         fs::create_dir(path.join(OWN_DIR)).step("make the VMM's directory")?;
-        let plan = Plan { dir: &path, ..plan };
         let prepared = driver::prepare(plan)?;
         let launch = Launch {
             engine: site.engine.clone(),
             args: prepared.args,
-            dir: path.clone(),
+            dir: path,
             files,
             tap: plan.shape.network_card,
             track_writes: site.track_writes,
@@ -112,11 +172,8 @@ impl Vm {
         };
         let process = site.launcher.launch(launch, tenancy.console.clone()).await.map_err(Error::Host)?;
         let _ = dir.keep();
-        let is_new = tenancy.session.is_none();
         let vm = Self::around(process, site.engine.vmm, plan.shape, (memory, plan.roots), tenancy)?;
-        vm.ask(vm.control.lock().await.driver.start(plan, prepared.incoming)).await?;
-        vm.agent.hold(!is_new);
-        Ok(vm)
+        Ok((vm, prepared.incoming))
     }
 
     /// Takes over a restored machine from a process that may have died at any point. It is left as it

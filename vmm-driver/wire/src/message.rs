@@ -18,6 +18,9 @@ pub const MAX_PROGRAM: usize = 16 << 20;
 /// The most jobs that run in a guest at once.
 pub const MAX_JOBS: usize = 1024;
 
+/// The host name of a fork that only waits to become another, and so runs no hook. No sandbox can have it.
+pub const SPARE_NAME: &str = ".spare";
+
 /// Names a job or a tunnel. The host picks it.
 pub type ChannelId = u64;
 

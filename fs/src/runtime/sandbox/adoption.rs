@@ -113,15 +113,17 @@ impl Sandbox {
             }
             State::Live { machine: key, layer, session, limited, paused } => {
                 let console = self.console.lock().clone();
-                let arrival = self.arrival(console.clone())?;
-                let process =
-                    runtime.keeper.adopt(&key, console).await.map_err(|failure| match failure.errno {
+                let arrival = self.arrival(&self.console)?;
+                let process = runtime.keeper.adopt(&key, console.clone()).await.map_err(|failure| {
+                    match failure.errno {
                         libc::ESRCH => error!(ESRCH, "its VMM {}", failure.message),
                         _ => Error::from(failure),
-                    })?;
+                    }
+                })?;
                 let image = runtime.open_image(layer).await?;
                 let roots = Stored::blobs(&runtime.store, &image.chain, blob_role::ROOT).len();
-                let tenancy = Tenancy { session: Some(session), ..arrival.tenancy };
+                let tenancy =
+                    Tenancy { name: arrival.name, console, session: Some(session), ..Tenancy::default() };
                 let vm = Vm::adopt(
                     process,
                     &image.stored.machine,

@@ -103,10 +103,10 @@ impl Sandbox {
         let Life::Hibernated(Slumber { layer, session }) = *self.life.borrow() else { return Ok(()) };
         let wake = async {
             let seed = Seed::of(self.runtime.open_image(layer).await?);
-            let (ram, console) = (seed.memory_bytes, self.console.lock().clone());
+            let ram = seed.memory_bytes;
             self.runtime.change_claim(&self, |claim| claim.ram = ram)?;
-            let mut arrival = self.arrival(console)?;
-            arrival.tenancy.session = Some(session);
+            let mut arrival = self.arrival(&self.console)?;
+            arrival.session = Some((session, &self.jobs));
             self.runtime.start_guest(seed, arrival, self.removed()).await
         };
         match wake.await {

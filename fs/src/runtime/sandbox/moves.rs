@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use forkd_vmm::{Console, Tenancy};
+use forkd_vmm::Console;
+use parking_lot::Mutex;
 
 use super::{Event, Life, Sandbox};
 use crate::error::{Result, error};
@@ -13,10 +14,14 @@ use crate::runtime::snapshot::Label;
 
 impl Sandbox {
     /// What its next guest is to be.
-    pub(super) fn arrival(&self, console: Console) -> Result<Arrival<'_>> {
+    pub(super) fn arrival<'a>(&self, console: &'a Mutex<Console>) -> Result<Arrival<'a>> {
         let (_, name) = self.runtime.family.lock().place(self.id)?;
-        let tenancy = Tenancy { name: name.to_string(), console, ..Tenancy::default() };
-        Ok(Arrival { tenancy, bounds: self.settings.lock().bounds.clone(), jobs: &self.jobs })
+        Ok(Arrival {
+            name: name.to_string(),
+            session: None,
+            bounds: self.settings.lock().bounds.clone(),
+            console,
+        })
     }
 
     pub(super) async fn removed(&self) {
@@ -34,8 +39,8 @@ impl Sandbox {
                     () = overtaken() => {}
                 }
             }
-            let console = this.console.lock().clone();
-            let started = async { this.runtime.start_guest(seed, this.arrival(console)?, overtaken()).await };
+            let started =
+                async { this.runtime.start_guest(seed, this.arrival(&this.console)?, overtaken()).await };
             let event =
                 started.await.map_or_else(Event::NotStarted, |(guest, ready)| Event::Started(guest, ready));
             this.apply(event).await;
@@ -77,12 +82,12 @@ impl Sandbox {
         let this = self.clone();
         let restore = async move {
             let _changing = this.changing.lock().await;
-            let (runtime, console, ram) = (&this.runtime, Console::default(), seed.memory_bytes);
-            let arrival = this.arrival(console.clone())?;
+            let (runtime, console, ram) = (&this.runtime, Mutex::default(), seed.memory_bytes);
+            let arrival = this.arrival(&console)?;
             runtime.change_claim(&this, |claim| claim.incoming = ram)?;
             let started = runtime.start_guest(seed, arrival, this.removed()).await;
             let (guest, ready) = started.inspect_err(|_| this.claim.lock().incoming = 0)?;
-            (*this.console.lock(), *this.origin.lock()) = (console, origin);
+            (*this.console.lock(), *this.origin.lock()) = (console.into_inner(), origin);
             let stop_old = this.apply(Event::Restored(guest, ready));
             runtime.change_claim(&this, |claim| (claim.ram, claim.incoming) = (ram, 0))?;
             stop_old.await;

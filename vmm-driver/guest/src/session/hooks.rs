@@ -20,6 +20,7 @@ const DIRECTORY: &str = "/etc/forkd/after-fork.d";
 /// Keeps `Ready` within the size of a frame.
 const MOST_PROBLEMS: usize = 100;
 
+#[derive(Default)]
 pub struct Hooks {
     /// The next is last.
     remaining: Vec<PathBuf>,

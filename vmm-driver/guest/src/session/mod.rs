@@ -10,7 +10,7 @@ use std::io;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant, SystemTime};
 
-use forkd_wire::{GuestLink, Hello, ToHost};
+use forkd_wire::{GuestLink, Hello, SPARE_NAME, ToHost};
 use nix::time::{ClockId, clock_settime};
 use nix::unistd::{Pid, sethostname};
 
@@ -33,6 +33,7 @@ enum Phase {
     Booted,
     Reseeding {
         deadline: Instant,
+        spare: bool,
     },
     Hooks(Hooks),
     Ready,
@@ -76,7 +77,10 @@ impl Session {
         evaluator.reseed();
         let next = match self.phase {
             Phase::Unnamed => Phase::Booted,
-            _ => Phase::Reseeding { deadline: Instant::now() + STEP_LIMIT },
+            _ => Phase::Reseeding {
+                deadline: Instant::now() + STEP_LIMIT,
+                spare: hello.hostname == SPARE_NAME,
+            },
         };
         if let Phase::Hooks(hooks) = std::mem::replace(&mut self.phase, next) {
             hooks.cancel(guest);
@@ -87,7 +91,7 @@ impl Session {
 
     pub fn deadline(&self) -> Option<Instant> {
         match &self.phase {
-            Phase::Reseeding { deadline } => Some(*deadline),
+            Phase::Reseeding { deadline, .. } => Some(*deadline),
             Phase::Hooks(hooks) => hooks.deadline(),
             Phase::Unnamed | Phase::Booted | Phase::Ready => None,
         }
@@ -100,14 +104,15 @@ impl Session {
     }
 
     pub fn advance(&mut self, evaluator: &Evaluator, guest: &mut Guest, link: &mut GuestLink) {
-        if let Phase::Reseeding { deadline } = self.phase {
+        if let Phase::Reseeding { deadline, spare } = self.phase {
             if evaluator.is_reseeding() {
                 if !is_due(Some(deadline)) {
                     return;
                 }
                 self.problems.push(format!("the interpreter did not reseed within {STEP_LIMIT:?}"));
             }
-            self.phase = Phase::Hooks(Hooks::find());
+            // A spare looks too, so that the search is warm when it is claimed.
+            self.phase = Phase::Hooks(Some(Hooks::find()).filter(|_| !spare).unwrap_or_default());
         }
         let done = match &mut self.phase {
             Phase::Booted => true,

@@ -1,0 +1,98 @@
+//! The life of one waiting VMM, until a fork takes it.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use forkd_vmm::wire::{ByteBuf, Program, SPARE_NAME};
+use forkd_vmm::{Console, Vm};
+use tokio::sync::oneshot;
+
+use super::{Item, Order};
+use crate::error::{Error, Result};
+use crate::runtime::guest::{HeadStart, Machine};
+use crate::runtime::{Id, Runtime, new_id};
+use crate::settings::Settings;
+
+/// It changes nothing, and is both Python and JavaScript. To another runtime it is a harmless error.
+const REHEARSAL: &str = r#"[0.5, "a b".split(" ")]"#;
+
+impl Runtime {
+    /// Adds an item to the stock, and makes its machine in the background.
+    pub(super) fn make(self: &Arc<Self>, order: Order) {
+        let (id, (wanted, unwanted)) = (new_id(), oneshot::channel());
+        self.stock.items.send_modify(|items| {
+            let task = tokio::spawn(self.clone().tend(id, order.clone(), unwanted));
+            items.push(Item { id, order, machine: None, wanted, task });
+        });
+    }
+
+    async fn tend(self: Arc<Self>, id: Id, order: Order, unwanted: oneshot::Receiver<()>) {
+        let mut unwanted = pin!(async { drop(unwanted.await) });
+        let failure = match self.prepare(&order, &mut unwanted).await {
+            Ok(machine) => {
+                let (agent, mut machine) = (machine.vm().agent().clone(), Some(machine));
+                self.stock.items.send_modify(|items| {
+                    items
+                        .iter_mut()
+                        .filter(|item| item.id == id)
+                        .for_each(|item| item.machine = machine.take());
+                });
+                if let Some(machine) = machine {
+                    return machine.vm().stop("it is not needed").await;
+                }
+                tokio::select! {
+                    biased;
+                    () = unwanted => return,
+                    death = agent.ended() => death.into(),
+                }
+            }
+            Err(error) => error,
+        };
+        let removed = self.stock.remove(|item| {
+            let is_this = item.id == id;
+            if is_this {
+                order.snapshot.demand.lock().failure = Some(failure.clone());
+            }
+            is_this
+        });
+        if order.spare && !removed.is_empty() {
+            order.snapshot.errors.record("a spare", failure);
+        }
+    }
+
+    async fn prepare(
+        &self,
+        order: &Order,
+        unwanted: &mut (impl Future<Output = ()> + Unpin),
+    ) -> Result<HeadStart> {
+        let Order { image, restraints, .. } = order;
+        let slot = tokio::select! {
+            biased;
+            () = &mut *unwanted => return Err(Error::gone()),
+            slot = self.turn_to_start(image) => slot?,
+        };
+        self.check_room(1)?;
+        let mut made = self.launch(image, restraints, Console::default(), None, unwanted).await?;
+        // Jobs that a fork would inherit must not run before it exists.
+        if !order.spare || image.stored.running_jobs {
+            if let Machine::Launched(standby) = &mut made.machine {
+                let outcome =
+                    self.in_time(Some(slot), unwanted, async { Ok(standby.warm_up().await?) }).await;
+                made.vm().stop_on(outcome).await?;
+            }
+            return Ok(made);
+        }
+        let vm = self.restore(image, made.machine, SPARE_NAME, unwanted).await?;
+        vm.stop_on(self.in_time(Some(slot), unwanted, rehearse(&vm)).await).await?;
+        Ok(HeadStart { machine: Machine::Rehearsed(vm), ..made })
+    }
+}
+
+/// Takes the page faults of a first job of each kind, and on an emulator its translation too.
+async fn rehearse(vm: &Vm) -> Result<()> {
+    vm.agent().ready().await?;
+    for program in [Program::Script(ByteBuf::from(":")), Program::Eval(ByteBuf::from(REHEARSAL))] {
+        vm.agent().start(Settings::default().job("rehearsal", program)).output(4096).await?;
+    }
+    Ok(())
+}
