@@ -1,0 +1,102 @@
+"""The manual's shell examples, run as they are printed.
+
+Each runs in bash, in the directory of a new child of `py311`, which is also `$box`. Only `/forkd`
+is changed, to the test's tree.
+"""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from trees import PATIENCE, PROJECT, mounted
+
+# An example that cannot run here, by some of its text, and why. Bash still parses it.
+NOT_RUN = {
+    "make demo": "it is what runs this test; see `make test-install`",
+    "forkd bake py311 --debian python3,python3-numpy,": "it needs a public registry",
+    "--example prefetch": "scripts/test-firecracker runs it",
+    "net public": "it changes the host's network; see tests/e2e/network",
+    "net allow": "it changes the host's network; see tests/e2e/network",
+    "nsenter": "it needs a sandbox with a network",
+    "tail -f": "it never ends; see tests/e2e/observing.rs",
+    "sudo ": "it changes the host; see `make test-service` and tests/e2e/users",
+    "systemctl": "it needs systemd",
+    "docker run": "it needs Docker",
+    "forkd bench": "it takes minutes; see `make soak`",
+    "registry.example": "it needs a registry; see tests/e2e/moving",
+    "tests/nested/run": "tests/nested/selftest runs it",
+    "chgrp team": "it needs that group; see tests/e2e/users",
+    "FORKD_ROOT=~/forkd": "it mounts as another user; see tests/e2e/users",
+    "examples/fork-and-run": "see tests/e2e/working/examples.rs and `make test-examples`",
+}
+
+
+def examples():
+    pages = [
+        PROJECT / "README.md",
+        PROJECT / "examples/README.md",
+        *sorted(PROJECT.glob("docs/*.md")),
+    ]
+    for page in pages:
+        for number, script in enumerate(
+            re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), 1
+        ):
+            yield pytest.param(script, id=f"{page.relative_to(PROJECT)}:{number}")
+
+
+@pytest.fixture(scope="module")
+def manual_tree(tree, tmp_path_factory):
+    """A tree of its own, since the examples choose their names, and some reach every sandbox."""
+    pack = tmp_path_factory.mktemp("manual") / "py.pack"
+    tree.forkd("pack", "py", pack)
+    with mounted() as own:
+        own.forkd("unpack", pack, "py311")
+        yield own
+
+
+@pytest.fixture
+def box(manual_tree):
+    box = manual_tree.root / "py311/children/box"
+    box.mkdir()
+    yield box
+    (manual_tree.root / "py311/ctl").write_text("spares 0")
+    others = [tag for tag in manual_tree.root.glob("[!.]*") if tag.name != "py311"]
+    for directory in [*others, *box.parent.iterdir()]:
+        shutil.rmtree(directory)
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo/test.sh").write_text("#!/bin/sh\necho '<passed/>' >report.xml\n")
+    (tmp_path / "repo/test.sh").chmod(0o755)
+    return tmp_path
+
+
+@pytest.mark.parametrize("script", list(examples()))
+def test_an_example_runs(script, request):
+    subprocess.run(["bash", "-n", "-c", script], check=True)
+    for text, reason in NOT_RUN.items():
+        if text in script:
+            pytest.skip(f"{text!r}: {reason}")
+    tree, box, home = map(request.getfixturevalue, ["manual_tree", "box", "home"])
+    script = re.sub(r"(?<![\w/.~])/forkd\b", str(tree.root), script)
+    done = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script],
+        cwd=box,
+        env=tree.env | {"box": str(box), "HOME": str(home)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+        check=False,
+    )
+    assert (done.returncode, "rror" in done.stderr) == (0, False), done.stderr
+    for job in tree.root.glob("*/children/*/jobs/*"):
+        assert (job / "exit").read_text() == "0\n", (job / "stderr").read_text()
+
+
+def test_every_exception_is_still_needed():
+    scripts = [example.values[0] for example in examples()]
+    assert [text for text in NOT_RUN if not any(text in script for script in scripts)] == []
