@@ -3,9 +3,11 @@
 FILTER ?=
 FORKD_ROOT ?= /forkd
 TEST_ARGS = $(FILTER)
+export PROFILE ?= release
+export FORKD_TEST_BINARY = $(CURDIR)/target/$(PROFILE:dev=debug)/forkd
 
-.PHONY: build demo lint test test-all test-qemu test-firecracker test-old-host test-examples test-install soak
-.PHONY: install uninstall deb test-service demo-deps test-deps
+.PHONY: build demo lint test test-all test-qemu test-firecracker test-old-host test-examples test-install soak fuzz
+.PHONY: install uninstall deb test-service test-binary test-clients test-cluster demo-deps test-deps
 # Each step already uses the whole machine, and a notice of skipped tests must come last.
 .NOTPARALLEL:
 
@@ -30,10 +32,22 @@ lint: test-deps
 	@scripts/lint
 
 test: export CORE = 1
-test test-all: test-qemu test-firecracker test-old-host
+test: PROFILE = dev
+test test-all: test-qemu test-clients test-firecracker test-old-host
 
 test-qemu: test-deps
-	cargo test --release --workspace --locked -- $(TEST_ARGS)
+	cargo test --profile $(PROFILE) --workspace --locked -- $(TEST_ARGS)
+
+# The same selection as above, so that nothing is compiled again.
+test-binary: test-deps
+	@cargo test --profile $(PROFILE) --workspace --locked --no-run --quiet
+
+# pytest ends with 5 when a filter leaves it nothing to run.
+test-clients: test-binary
+	scripts/test-clients -m 'not slow' $(if $(FILTER),-k '$(FILTER)' || [ $$? = 5 ])
+
+test-cluster: test-binary
+	@scripts/test-cluster
 
 test-firecracker: test-deps
 	@scripts/test-firecracker current $(TEST_ARGS)
@@ -43,10 +57,14 @@ test-old-host: test-deps
 
 soak: TEST_ARGS += --ignored
 soak: export NESTED_TIMEOUT ?= 14400
-soak: test-all
+soak: test-qemu test-firecracker test-old-host
 
 test-examples: test-deps
 	cargo test --release --workspace --locked -- --ignored slow_example
+	scripts/test-clients -m slow --ignore tests/clients/cluster
+
+fuzz: test-deps
+	@scripts/fuzz $(FILTER)
 
 test-install: demo-deps
 	@scripts/test-install
