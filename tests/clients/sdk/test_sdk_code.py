@@ -144,7 +144,9 @@ def test_matplotlib_figures_come_back_as_png(tree, python, tmp_path, monkeypatch
                 "plt.figure(figsize=(2, 6)); plt.plot([9, 4, 1]);",
                 timeout=0,
             )
-            assert (execution.error, execution.logs) == (None, Logs())
+            # matplotlib mentions its font cache if that takes a while to build.
+            warnings = [line for line in execution.logs.stderr if "font cache" not in line]
+            assert (execution.error, warnings) == (None, [])
             wide, tall = map(size_of, execution.results)
             assert wide[0] > wide[1] and tall[0] < tall[1]
             [figure] = sandbox.run_code("plt.subplots()[0]").results
