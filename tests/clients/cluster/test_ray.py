@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import sys
 
 import pytest
 import ray
@@ -12,7 +13,8 @@ import raynodes
 from forkdfs import CommandExitException, SandboxException
 from forkdfs.ray import Cluster, ClusterError, Snapshot
 from raytasks import fail, fail_to_publish, hang_on_a, meet, prepare, shell
-from servers import children
+from sdk_manual import examples
+from servers import children, run
 from trees import PATIENCE, eventually, mounted
 
 pytestmark = pytest.mark.slow
@@ -58,7 +60,8 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def whole_site(busybox, registry):
+def whole_site(tree, busybox, registry):
+    """It names `tree` so that Python's image is baked while there is still a network."""
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(
             raynodes.started(stack.enter_context(pytest.MonkeyPatch.context()))
@@ -194,12 +197,17 @@ def test_nodes_without_a_forkd_are_passed_over_and_then_named(site):
 
 
 def test_a_cancelled_task_leaves_no_sandbox(site, tmp_path):
-    task = site.cluster.submit(site.only_on("a", "one"), hang_on_a, tmp_path)
-    until_hanging(task, tmp_path)
-    ray.cancel(task)
-    with pytest.raises(ray.exceptions.TaskCancelledError):
-        get(task)
-    site.until_idle()
+    snapshot = site.only_on("a", "one")
+    # Several times, since it can race with Ray's own cancelling of a task's children.
+    for turn in range(5):
+        notes = tmp_path / str(turn)
+        notes.mkdir()
+        task = site.cluster.submit(snapshot, hang_on_a, notes)
+        until_hanging(task, notes)
+        ray.cancel(task)
+        with pytest.raises(ray.exceptions.TaskCancelledError):
+            get(task)
+        site.until_idle()
     assert tags(site.trees["b"]) == []
 
 
@@ -246,3 +254,12 @@ def test_bad_input_is_named(site):
         Snapshot("../base")
     with pytest.raises(ValueError, match="num_cpu"):
         Cluster(num_cpu=1)
+
+
+def test_the_example_in_the_manual_runs(site, tree):
+    tree.forkd("push", "py", f"{site.registry.repository}:py311")
+    (code,) = examples("cluster.md", "python")
+    code = code.replace("registry.example/team/envs", site.registry.repository)
+    env = os.environ | {"RAY_ADDRESS": f"{raynodes.ADDRESS}:{site.engine.port}"}
+    sums = [str(sum(range(0, 1000, step))) for step in range(1, 9)]
+    assert str(sums) in run(sys.executable, "-c", code, env=env).splitlines()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -76,8 +77,11 @@ def failure(what: str, nodes: dict[str, str], obstacles: dict[str, str]) -> Clus
     return ClusterError("\n".join([f"{what}:", *lines]))
 
 
-async def result_of(task: Any) -> Outcome:
-    """Whoever stops waiting for a task cancels it."""
+async def result_of(remote: Any, /, *args: Any, **kwargs: Any) -> Outcome:
+    """Runs a task. Whoever stops waiting for it cancels it."""
+    # In an empty context it is no child of the actor's call. Ray would cancel a child first, without
+    # force, and then ignore a second cancel.
+    task = contextvars.Context().run(remote.remote, *args, **kwargs)
     try:
         outcome: Outcome = await task
     except asyncio.CancelledError:
@@ -107,7 +111,7 @@ class Dispatcher:
         holders, obstacles = await self._holders(snapshot.id), dict[str, str]()
         while True:
             task = _attempt.options(**options, scheduling_strategy=strategy(holders, obstacles))
-            outcome = await result_of(task.remote(snapshot, function, *args, **kwargs))
+            outcome = await result_of(task, snapshot, function, *args, **kwargs)
             if outcome.obstacle is None:
                 holders.add(outcome.node)
                 return outcome.value
@@ -167,9 +171,9 @@ class Dispatcher:
     async def _ask(self, node: str, seconds: float | None, *question: Any) -> Outcome:
         # It takes no resource, so that a busy node answers too.
         there = NodeAffinitySchedulingStrategy(node, soft=False)
-        task = _ask.options(num_cpus=0, scheduling_strategy=there).remote(*question)
+        task = _ask.options(num_cpus=0, scheduling_strategy=there)
         try:
-            return await asyncio.wait_for(result_of(task), seconds)
+            return await asyncio.wait_for(result_of(task, *question), seconds)
         except TimeoutError:
             return Outcome(node, obstacle=f"it did not answer in {seconds} s")
         except RayError as error:
