@@ -55,6 +55,7 @@ pub struct LayerInfo {
     /// The pages stored in this layer. Those that became zero are not among them.
     pub pages: u64,
     pub memory_bytes: u64,
+    pub device_state_bytes: u64,
 }
 
 pub(crate) fn check_memory_size(bytes: u64) -> Result<(), String> {
@@ -171,6 +172,7 @@ impl Store {
             file_bytes,
             pages: manifest.memory().pages.into(),
             memory_bytes: manifest.memory().bytes,
+            device_state_bytes: manifest.device_state.bytes,
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -15,12 +16,17 @@ use crate::error::{Error, Result, one_line};
 const MOST_REFUSALS: u32 = 100;
 
 /// Who did what to which object.
-pub(crate) struct Act {
+#[derive(Default)]
+pub struct Act {
     pub uid: Option<u32>,
     pub pid: Option<u32>,
     pub operation: String,
     /// From the top of the tree.
     pub path: String,
+    /// For a gateway, the name by which it knows its client.
+    pub client: Option<String>,
+    /// For a gateway, the address of its client.
+    pub peer: Option<SocketAddr>,
 }
 
 #[derive(Serialize)]
@@ -28,6 +34,10 @@ struct Line<'a> {
     time: String,
     uid: Option<u32>,
     pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer: Option<SocketAddr>,
     operation: String,
     path: String,
     outcome: &'a str,
@@ -38,7 +48,7 @@ struct Line<'a> {
     lost: Option<u64>,
 }
 
-pub(crate) struct Audit {
+pub struct Audit {
     path: PathBuf,
     state: Mutex<State>,
 }
@@ -53,7 +63,7 @@ struct State {
 }
 
 impl Audit {
-    pub(crate) fn open(path: PathBuf) -> Result<Self> {
+    pub fn open(path: PathBuf) -> Result<Self> {
         let state = State { second: Instant::now(), refusals: 0, lost: 0, lost_in_all: 0, torn: false };
         let audit = Self { path, state: Mutex::new(state) };
         match audit.file() {
@@ -74,11 +84,11 @@ impl Audit {
         self.state.lock().lost_in_all
     }
 
-    pub(crate) fn done(&self, act: &Act, outcome: &str) {
+    pub fn done(&self, act: &Act, outcome: &str) {
         self.write(&mut self.state.lock(), act, outcome, None);
     }
 
-    pub(crate) fn failed(&self, act: &Act, error: &Error) {
+    pub fn failed(&self, act: &Act, error: &Error) {
         let mut state = self.state.lock();
         if matches!(error.errno, nix::Error::EACCES | nix::Error::EPERM) {
             if state.second.elapsed() >= Duration::from_secs(1) {
@@ -95,8 +105,9 @@ impl Audit {
     fn write(&self, state: &mut State, act: &Act, outcome: &str, error: Option<String>) {
         let (operation, path, lost) =
             (one_line(&act.operation), one_line(&act.path), Some(state.lost).filter(|lost| *lost > 0));
-        let line =
-            Line { time: super::now(), uid: act.uid, pid: act.pid, operation, path, outcome, error, lost };
+        let Act { uid, pid, peer, .. } = *act;
+        let client = act.client.as_deref().map(one_line);
+        let line = Line { time: super::now(), uid, pid, client, peer, operation, path, outcome, error, lost };
         let json = serde_json::to_string(&line).expect("plain data is JSON");
         // JSON allows these two in a string, and some readers take them for the end of a line.
         let json = json.replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029");
@@ -133,7 +144,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let audit = Audit::open(dir.path().join("log")).unwrap();
         let operation = "a\"}\n{\"uid\":0\u{2028}\u{9b}\x1b[2J".into();
-        let act = Act { uid: Some(7), pid: None, operation, path: "t".into() };
+        let act = Act { uid: Some(7), operation, path: "t".into(), ..Act::default() };
         (0..1000).for_each(|_| audit.failed(&act, &error!(EACCES, "no")));
         audit.done(&act, "ok");
 

@@ -4,7 +4,7 @@ mod audit;
 mod events;
 mod metrics;
 
-pub(crate) use audit::{Act, Audit};
+pub use audit::{Act, Audit};
 pub(crate) use events::{Cursor, Events};
 pub(crate) use metrics::{Census, Metrics};
 

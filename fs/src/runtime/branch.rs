@@ -40,10 +40,14 @@ impl Runtime {
                 outcome = seed.image().await.map(|_| None);
             }
             // A caller that is told of the failure is left with nothing to clean up.
-            outcome.map(drop).inspect_err(|error| {
+            if let Err(error) = outcome {
                 snapshot.phase.send_replace(Phase::Failed(error.clone()));
                 runtime.discard(snapshot.id);
-            })
+                return Err(error);
+            }
+            source.usage.lock().branches += 1;
+            source.save();
+            Ok(())
         };
         tokio::spawn(branch).await?
     }
@@ -74,8 +78,10 @@ impl Runtime {
             runtime.metrics.pause_time.observe(capture.pause);
             let running_jobs = before.running || before != source.jobs.activity();
             let (promise, seed) = Seed::promised(running_jobs, guest.image.chain.memory_bytes());
+            let path = runtime.family.lock().path(source.id);
             let meta = Meta {
                 spares: 0,
+                source: path,
                 settings: source.settings.lock().render(),
                 mode: Some(capture.mode),
                 pause_us: capture.pause.as_micros().try_into().ok(),

@@ -129,7 +129,7 @@ impl Runtime {
             }
             Command::Wait => sandbox.wait().await,
             Command::Pause => sandbox.set_paused(true).await,
-            Command::Resume => sandbox.set_paused(false).await,
+            Command::Resume => sandbox.set_paused(false).await.map(|()| sandbox.note_use()),
             Command::Hibernate => sandbox.hibernate().await,
             Command::Kill(signal) => {
                 sandbox.jobs_known().await;

@@ -166,6 +166,7 @@ impl Runtime {
             inherits_jobs: starting,
         };
         let sandbox = Sandbox::new(self, journal, heritage, from_unix_ms(record.created_unix_ms), state);
+        *sandbox.usage.lock() = record.usage;
         {
             let mut family = self.family.lock();
             let name = family.vacant_name(parent, &record.name);

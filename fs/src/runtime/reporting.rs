@@ -36,14 +36,16 @@ impl Runtime {
         let (status, reason, submitter) = job.verdict();
         let owner = sandbox.ownership.lock().uid;
         self.events.publish(owner, "job.done", &path, &json!({ "exit": status, "reason": reason }));
-        let act = Act { uid: submitter, pid: None, operation: "job ended".into(), path };
+        let act = Act { uid: submitter, operation: "job ended".into(), path, ..Act::default() };
         self.audit.done(&act, &format!("exit {}", status.unwrap_or_default()));
     }
 
     /// Audits something that nobody asked for at the time.
     pub(crate) fn audit_own(&self, operation: &str, path: String) {
-        self.audit
-            .done(&Act { uid: None, pid: Some(std::process::id()), operation: operation.into(), path }, "ok");
+        self.audit.done(
+            &Act { pid: Some(std::process::id()), operation: operation.into(), path, ..Act::default() },
+            "ok",
+        );
     }
 
     pub(crate) fn metrics_text(&self) -> String {

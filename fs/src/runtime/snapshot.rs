@@ -30,6 +30,8 @@ pub(super) struct Meta {
     pub expires_unix_ms: Option<u64>,
     pub mode: Option<CaptureMode>,
     pub pause_us: Option<u64>,
+    /// Where the sandbox that was branched stood at the time, from the top of the tree.
+    pub source: Option<String>,
     /// `None` stands for [`Runtime::common_ownership`].
     pub ownership: Option<Ownership>,
     pub spares: usize,
@@ -237,6 +239,9 @@ impl Runtime {
             "depth": layer.as_ref().map(|layer| layer.depth),
             "layer_bytes": layer.as_ref().map(|layer| layer.file_bytes),
             "memory_bytes": layer.as_ref().map(|layer| layer.memory_bytes),
+            "page_bytes": layer.as_ref().map(|layer| layer.pages * forkd_store::PAGE_SIZE),
+            "device_state_bytes": layer.as_ref().map(|layer| layer.device_state_bytes),
+            "source": meta.source,
             "mode": meta.mode,
             "pause_ms": meta.pause_us.map(|micros| micros as f64 / 1000.0),
             "created_unix_ms": unix_ms(snapshot.created()),

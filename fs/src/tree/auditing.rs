@@ -37,6 +37,7 @@ impl Tree {
             pid: Some(caller.pid),
             operation: operation.to_string(),
             path: self.path_of(node, name),
+            ..Act::default()
         }
     }
 

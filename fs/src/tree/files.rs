@@ -161,6 +161,7 @@ impl Drop for ProgramWriter {
             self.kind,
             std::mem::replace(self.text.get_mut(), Ok(Vec::new())),
         );
+        self.sandbox.note_use();
         self.sandbox.rouse_for(&self.job);
     }
 }

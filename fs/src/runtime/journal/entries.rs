@@ -37,7 +37,18 @@ pub(in crate::runtime) struct Record {
     pub ports: BTreeMap<u16, SocketAddr>,
     /// Whether it was to last only while a `.clone` stayed open.
     pub leased: bool,
+    #[serde(default)]
+    pub usage: Usage,
     pub state: State,
+}
+
+/// What has been done with a sandbox, for its `info`.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(in crate::runtime) struct Usage {
+    pub branches: u64,
+    /// When it was last given a job or resumed. That alone is no reason to write a record.
+    pub used_unix_ms: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -35,6 +35,7 @@ impl Sandbox {
         }
         let expires_unix_ms = self.deadline.lock().as_ref().map(|deadline| deadline.due_ms);
         let (ownership, settings) = ({ *self.ownership.lock() }, { self.settings.lock().render() });
+        let usage = *self.usage.lock();
         Entry::Sandbox(Box::new(Record {
             format: FORMAT,
             name,
@@ -46,6 +47,7 @@ impl Sandbox {
             settings,
             ports: self.ports.list(),
             leased: self.leased,
+            usage,
             state,
         }))
     }

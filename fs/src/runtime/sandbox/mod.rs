@@ -19,7 +19,7 @@ use life::{Event, Life};
 use super::bounding::Deadline;
 use super::caps::Claim;
 use super::jobs::Jobs;
-use super::journal::{Journal, State};
+use super::journal::{Journal, State, Usage};
 use super::ports::Ports;
 use super::snapshot::Label;
 use super::{Guest, Id, Job, Runtime, new_id, unix_ms};
@@ -55,6 +55,7 @@ pub(crate) struct Sandbox {
     pub(super) origin: Mutex<Label>,
     pub(super) claim: Mutex<Claim>,
     pub(super) deadline: Mutex<Option<Deadline>>,
+    pub(super) usage: Mutex<Usage>,
     /// Where it was when it was removed.
     pub(super) last_path: Mutex<String>,
     pub(super) journal: Arc<Journal>,
@@ -94,6 +95,7 @@ impl Sandbox {
             ports: Ports::default(),
             origin: Mutex::new(origin),
             deadline: Mutex::default(),
+            usage: Mutex::default(),
             last_path: Mutex::default(),
             journal,
             changing: tokio::sync::Mutex::default(),
@@ -150,6 +152,10 @@ impl Sandbox {
         self.claim.lock().bytes()
     }
 
+    pub(crate) fn note_use(&self) {
+        self.usage.lock().used_unix_ms = Some(unix_ms(SystemTime::now()));
+    }
+
     pub(crate) fn state(&self) -> &'static str {
         self.life.borrow().name()
     }
@@ -162,6 +168,7 @@ impl Sandbox {
         let snapshot = self.origin.lock().lock().clone();
         let owner = self.ownership.lock().uid;
         let expires_unix_ms = self.deadline.lock().as_ref().map(|deadline| deadline.due_ms);
+        let usage = *self.usage.lock();
         json!({
             "name": name,
             "id": self.journal.key,
@@ -174,7 +181,9 @@ impl Sandbox {
             "memory_bytes": machine.map(|machine| machine.shape.memory_bytes),
             "cpus": machine.map(|machine| machine.shape.cpus),
             "output_bytes": self.jobs.retained_bytes(),
+            "branches": usage.branches,
             "created_unix_ms": unix_ms(self.created),
+            "used_unix_ms": usage.used_unix_ms,
             "expires_unix_ms": expires_unix_ms,
             "failure": if let Life::Failed(cause) = &life { Some(cause) } else { None },
         })
