@@ -44,6 +44,10 @@ enum Command {
     Transfer(transfer::Command),
     /// Show snapshots and sandboxes as a family tree
     Ls(list::Args),
+    /// Serve the tree as a REST API
+    Serve(forkd_gateway::rest::Args),
+    /// Serve the tree to a model, as MCP tools on stdio
+    Mcp(forkd_gateway::mcp::Args),
     /// Check this host, with a fix for each problem
     Doctor(doctor::Args),
     /// Measure forks, jobs, branches and files beside their baselines
@@ -70,6 +74,10 @@ fn main() -> ExitCode {
         Command::Bake(args) => bake::run(&args),
         Command::Transfer(command) => transfer::run(command),
         Command::Ls(args) => list::run(&args),
+        Command::Serve(args) => {
+            forkd_gateway::rest::serve(&client::default_root(), &args).map_err(Into::into)
+        }
+        Command::Mcp(args) => forkd_gateway::mcp::serve(&client::default_root(), &args).map_err(Into::into),
         Command::Doctor(args) => doctor::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Gc(args) => maintain::gc(&args),

@@ -1,0 +1,54 @@
+//! A request fails as a call on the tree does, with an errno and a message. Starting has errors of its own.
+
+use std::fmt::Display;
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+pub(crate) use forkd_fs::{Error, Result};
+pub(crate) use nix::errno::Errno;
+
+pub(crate) fn error(errno: Errno, message: impl Display) -> Error {
+    Error { errno, message: message.to_string() }
+}
+
+pub(crate) fn invalid(message: impl Display) -> Error {
+    error(Errno::EINVAL, message)
+}
+
+pub(crate) fn from_io(step: impl Display, cause: &io::Error) -> Error {
+    error(cause.raw_os_error().map_or(Errno::EIO, Errno::from_raw), format_args!("cannot {step}: {cause}"))
+}
+
+/// Why a gateway did not start, or could not go on.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(
+        "anyone on this host could use {0}, so TCP needs --token-file; make one with \
+         `(umask 077; openssl rand -hex 32 >token)`, or use --bind unix:PATH"
+    )]
+    NoToken(SocketAddr),
+    #[error(
+        "{0} is not a loopback address, so tokens would cross the network in the clear; give --tls-cert \
+         and --tls-key, or --allow-plaintext if something else encrypts the traffic"
+    )]
+    Plaintext(SocketAddr),
+    #[error("cannot use the {role} {path:?}: {cause}")]
+    File { role: &'static str, path: PathBuf, cause: String },
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: String, cause: io::Error },
+    #[error("neither XDG_STATE_HOME nor HOME is set; say where the audit log goes with --audit-log")]
+    NoAuditLog,
+    #[error("cannot set up threads and signals: {0}")]
+    Process(io::Error),
+    #[error("the MCP session failed: {0}")]
+    Session(String),
+    #[error(transparent)]
+    Tree(#[from] Error),
+}
+
+impl StartError {
+    pub(crate) fn file(role: &'static str, path: impl Into<PathBuf>, cause: impl Display) -> Self {
+        Self::File { role, path: path.into(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,103 @@
+//! The tools that run code.
+
+use std::collections::BTreeMap;
+
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+
+use super::session::Session;
+use super::tools::{Action, Answer, Effect};
+use crate::audit::Entry;
+use crate::error::Result;
+use crate::excerpt::Excerpt;
+use crate::tree::{Lane, Program, Spec};
+
+/// Below the minute after which many clients give up on a call, so that the model gets the output so far.
+const TIMEOUT_SECS: f64 = 50.0;
+
+fn run(session: &Session, entry: &Entry, id: &str, program: Program, mut spec: Spec) -> Result<Answer> {
+    let (room, timeout) = (session.max_output, *spec.timeout_secs.get_or_insert(TIMEOUT_SECS));
+    let mut outputs = Lane::BOTH.map(|_| Excerpt::new(room / 2, room - room / 2));
+    let ending = session.sandbox(id, entry)?.start(program, spec)?.finish(|lane, bytes| {
+        outputs[lane as usize].push(bytes);
+        Ok(())
+    })?;
+    entry.done(format!("exit {}", ending.exit));
+
+    let mut text = match ending.reason.as_str() {
+        "exited" => format!("exit {}\n", ending.exit),
+        "timeout" => format!("exit {} (stopped after {timeout} s; timeout_secs allows more)\n", ending.exit),
+        reason => format!("exit {} ({reason})\n", ending.exit),
+    };
+    // Each stream has half of the room, and whatever the other leaves of its half.
+    let mut others = outputs.each_ref().map(|output| output.kept().min(room / 2));
+    others.reverse();
+    for ((lane, mut output), other) in Lane::BOTH.into_iter().zip(outputs).zip(others) {
+        if output.kept() > 0 {
+            output.narrow(room - other);
+            let output = output.into_text();
+            text += &format!("[{}]\n{output}{}", lane.name(), if output.ends_with('\n') { "" } else { "\n" });
+        }
+    }
+    Ok(Answer { is_error: ending.exit != 0, ..text.into() })
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Exec {
+    /// The sandbox's id.
+    sandbox: String,
+    /// A script for /bin/sh. End a command with & to leave it running.
+    command: String,
+    /// The directory to start in.
+    cwd: Option<String>,
+    /// Environment variables, for this command alone.
+    env: Option<BTreeMap<String, String>>,
+    /// Its standard input. By default there is none.
+    stdin: Option<String>,
+    /// When to kill it. The default is 50.
+    timeout_secs: Option<f64>,
+}
+
+impl Action for Exec {
+    const NAME: &str = "exec";
+    const PURPOSE: &str = "Run a shell command in a sandbox, in a new shell each time. Gives the exit status, \
+        stdout and stderr. Long output is cut in the middle: send it to a file to read all of it.";
+    const EFFECT: Effect = Effect::Changes;
+
+    fn run(self, session: &Session, entry: &Entry) -> Result<Answer> {
+        let Self { sandbox, command, cwd, env, stdin, timeout_secs } = self;
+        let (env, stdin) = (env.unwrap_or_default(), stdin.unwrap_or_default().into());
+        run(
+            session,
+            entry,
+            &sandbox,
+            Program::Script(command),
+            Spec { timeout_secs, cwd, user: None, env, stdin },
+        )
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Eval {
+    /// The sandbox's id.
+    sandbox: String,
+    /// Statements or an expression.
+    code: String,
+    /// When to interrupt it, which keeps the variables. The default is 50.
+    timeout_secs: Option<f64>,
+}
+
+impl Action for Eval {
+    const NAME: &str = "eval";
+    const PURPOSE: &str = "Run code in a sandbox's warm interpreter, which is Python unless the snapshot has \
+        another. Variables last from call to call. Gives what the code prints and the value of a final expression. \
+        Long output is cut in the middle.";
+    const EFFECT: Effect = Effect::Changes;
+
+    fn run(self, session: &Session, entry: &Entry) -> Result<Answer> {
+        let spec = Spec { timeout_secs: self.timeout_secs, ..Spec::default() };
+        run(session, entry, &self.sandbox, Program::Code(self.code), spec)
+    }
+}

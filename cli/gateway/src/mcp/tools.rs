@@ -1,0 +1,75 @@
+//! What a tool is, and the list of them.
+
+use rmcp::model::{JsonObject, Tool, ToolAnnotations};
+use rmcp::schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+
+use super::session::Session;
+use super::{files, jobs, sandboxes};
+use crate::audit::Entry;
+use crate::error::{Result, invalid};
+use crate::tree::{Lease, Sandbox};
+
+/// What a tool may do, so that a client knows when to ask its user.
+#[derive(PartialEq)]
+pub(super) enum Effect {
+    Reads,
+    Adds,
+    Changes,
+}
+
+/// A tool, as the type of its arguments. The comments on its fields are what the model reads of them.
+pub(super) trait Action: DeserializeOwned + JsonSchema + 'static {
+    const NAME: &str;
+    const PURPOSE: &str;
+    const EFFECT: Effect;
+
+    fn run(self, session: &Session, entry: &Entry) -> Result<Answer>;
+}
+
+pub(super) struct Answer {
+    pub text: String,
+    pub is_error: bool,
+    /// They go again if the call has been cancelled.
+    pub forked: Vec<(Sandbox, Lease)>,
+}
+
+impl From<String> for Answer {
+    fn from(text: String) -> Self {
+        Self { text, is_error: false, forked: Vec::new() }
+    }
+}
+
+pub(super) struct Offer {
+    pub tool: Tool,
+    pub run: fn(&Session, &Entry, JsonObject) -> Result<Answer>,
+}
+
+fn offer<A: Action>() -> Offer {
+    let hints = ToolAnnotations::new()
+        .read_only(A::EFFECT == Effect::Reads)
+        .destructive(A::EFFECT == Effect::Changes);
+    Offer {
+        tool: Tool::new(A::NAME, A::PURPOSE, JsonObject::new()).with_input_schema::<A>().annotate(hints),
+        run: |session, entry, arguments| {
+            let action = serde_path_to_error::deserialize::<_, A>(serde_json::Value::Object(arguments));
+            // The cause may quote a program, so the audit log gets less than the model.
+            let action = action.inspect_err(|_| entry.failed(&invalid("invalid arguments")));
+            action.map_err(|cause| invalid(format_args!("invalid arguments: {cause}")))?.run(session, entry)
+        },
+    }
+}
+
+pub(super) fn offers() -> Vec<Offer> {
+    vec![
+        offer::<sandboxes::List>(),
+        offer::<sandboxes::Fork>(),
+        offer::<jobs::Exec>(),
+        offer::<jobs::Eval>(),
+        offer::<files::ReadFile>(),
+        offer::<files::WriteFile>(),
+        offer::<sandboxes::Branch>(),
+        offer::<sandboxes::Restore>(),
+        offer::<sandboxes::Kill>(),
+    ]
+}

@@ -1,0 +1,91 @@
+//! A guest's files. The path is a query parameter, so that nothing on the way tidies it.
+
+use axum::body::Bytes;
+use axum::extract::Request;
+use serde::Deserialize;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::failure::{Failure, Reply};
+use super::request::{Bounded, Call, Named, Query, STALL, parse_mode};
+use super::response::{no_content, ok, stream};
+use crate::error::{Errno, Result, error};
+use crate::tree::{self, CHUNK, GuestPath};
+
+#[derive(Deserialize)]
+pub(super) struct Place {
+    path: String,
+    mode: Option<String>,
+}
+
+impl Place {
+    fn path(&self, call: &Call) -> Result<GuestPath> {
+        call.entry.mention(&self.path);
+        self.path.parse()
+    }
+}
+
+pub(super) async fn read(call: Call, Named(id): Named, Query(place): Query<Place>) -> Reply {
+    let path = place.path(&call)?;
+    let opening = call.work(move |call| {
+        let sandbox = call.sandbox(&id)?;
+        Ok((sandbox.open_file(&path)?, sandbox, path))
+    });
+    let (file, sandbox, path) = opening.await?;
+    // No length is promised: the file may be growing, and those in /proc claim to be empty.
+    Ok(stream(&call, "application/octet-stream", move |_, outlet| {
+        let mut buffer = vec![0; 2 * CHUNK];
+        loop {
+            match tree::read(&file, &mut buffer).map_err(|errno| sandbox.guest_error(&path, errno))? {
+                [] => return Ok(()),
+                bytes => outlet.send(bytes.to_vec())?,
+            }
+        }
+    }))
+}
+
+/// Passes on a body, and then `None` to say that it was whole.
+async fn feed(mut body: Bounded, pieces: mpsc::Sender<Option<Bytes>>) -> Result<(), Failure> {
+    loop {
+        let piece = body.next().await?;
+        let is_last = piece.is_none();
+        // While the guest takes nothing the socket is not read, so a client's leaving would go unseen.
+        let sent = timeout(STALL, pieces.send(piece)).await;
+        let sent =
+            sent.map_err(|_| error(Errno::ETIMEDOUT, format_args!("the guest took nothing for {STALL:?}")))?;
+        if is_last || sent.is_err() {
+            return Ok(());
+        }
+    }
+}
+
+pub(super) async fn write(
+    call: Call,
+    Named(id): Named,
+    Query(place): Query<Place>,
+    request: Request,
+) -> Reply {
+    let (path, mode) = (place.path(&call)?, place.mode.as_deref().map(parse_mode).transpose()?);
+    let body = Bounded::new(request, call.gateway.limits.max_upload, "--max-upload")?;
+    let (sender, mut pieces) = mpsc::channel(4);
+    let writing = call.work(move |call| {
+        let broken = || error(Errno::EINTR, "the body broke off");
+        let pieces = std::iter::from_fn(|| pieces.blocking_recv().ok_or_else(broken).transpose());
+        call.sandbox(&id)?.write_file(&path, mode, pieces)
+    });
+    feed(body, sender).await?;
+    writing.await?;
+    Ok(no_content())
+}
+
+pub(super) async fn remove(call: Call, Named(id): Named, Query(place): Query<Place>) -> Reply {
+    let path = place.path(&call)?;
+    call.work(move |call| call.sandbox(&id)?.remove_file(&path)).await?;
+    Ok(no_content())
+}
+
+pub(super) async fn list(call: Call, Named(id): Named, Query(place): Query<Place>) -> Reply {
+    let path = place.path(&call)?;
+    let (entries, _) = call.work(move |call| call.sandbox(&id)?.list(&path, 0, usize::MAX)).await?;
+    Ok(ok(&entries))
+}

@@ -1,0 +1,70 @@
+//! What every request passes through: its token is checked, and it gets a line in the audit log.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use forkd_fs::Act;
+
+use super::Gateway;
+use super::failure::Failure;
+use super::listener::Peer;
+use super::response::Unfinished;
+use crate::audit::Entry;
+use crate::error::{Errno, Error, error};
+
+/// What monitors ask for all day. It says nothing of any one sandbox, so only refusals are logged.
+const ROUTINE: [&str; 4] = ["/healthz", "/metrics", "/openapi.yaml", "/version"];
+
+pub(super) async fn admit(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(peer): Extension<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let (method, path, token) = (request.method(), request.uri().path(), bearer(&request));
+    let client = gateway.tokens.as_ref().map(|tokens| token.and_then(|token| tokens.holder(token)));
+    let act = |what: &str| Act {
+        uid: peer.uid,
+        pid: peer.pid,
+        peer: peer.address,
+        client: client.flatten().map(str::to_owned),
+        operation: format!("{method} {what}"),
+        path: String::new(),
+    };
+
+    if client == Some(None) && path != "/healthz" {
+        let cause = match token {
+            Some(_) => "the token is not one of this gateway's",
+            None => "send the header `Authorization: Bearer TOKEN`",
+        };
+        // A stranger's own text stays out of the log: it may be a token in the wrong place.
+        let route = request.extensions().get::<MatchedPath>().map_or("(no route)", MatchedPath::as_str);
+        let refusal = error(Errno::EACCES, cause);
+        gateway.audit.failed(&act(route), &refusal);
+        let challenge = [(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))];
+        return (challenge, Failure::new(StatusCode::UNAUTHORIZED, refusal)).into_response();
+    }
+    if ROUTINE.contains(&path) {
+        return next.run(request).await;
+    }
+
+    let entry = Entry::begin(&gateway.audit, act(path), client.and(token).map(str::to_owned));
+    request.extensions_mut().insert(entry.clone());
+    let response = next.run(request).await;
+    match response.extensions().get::<Error>() {
+        Some(error) => entry.failed(error),
+        None if response.extensions().get::<Unfinished>().is_some() => {}
+        None => entry.done("ok"),
+    }
+    response
+}
+
+fn bearer(request: &Request) -> Option<&str> {
+    let (scheme, token) = request.headers().get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+}

@@ -1,0 +1,172 @@
+//! `exec` and `eval`, answered at the end or streamed.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::failure::Reply;
+use super::request::{Call, Json, Named};
+use super::response::{Outlet, json_line, ok, stream};
+use crate::error::{Errno, Result, invalid};
+use crate::excerpt::{Excerpt, whole_characters};
+use crate::tree::{Ending, Job, Lane, Program, Spec};
+
+const EXEC_TIMEOUT_SECS: f64 = 30.0;
+
+/// How input and output travel in JSON strings.
+#[derive(Clone, Copy, Default, Deserialize)]
+enum Encoding {
+    #[default]
+    #[serde(rename = "utf-8")]
+    Utf8,
+    #[serde(rename = "base64")]
+    Base64,
+}
+
+impl Encoding {
+    fn encode(self, bytes: &[u8]) -> String {
+        match self {
+            Self::Utf8 => String::from_utf8_lossy(bytes).into_owned(),
+            Self::Base64 => BASE64_STANDARD.encode(bytes),
+        }
+    }
+
+    fn decode(self, stdin: String) -> Result<Vec<u8>> {
+        match self {
+            Self::Utf8 => Ok(stdin.into()),
+            Self::Base64 => BASE64_STANDARD.decode(stdin).map_err(|_| invalid("stdin is not base64")),
+        }
+    }
+
+    /// As much of `bytes` as can be encoded without what follows them.
+    fn complete(self, bytes: &[u8]) -> &[u8] {
+        match self {
+            Self::Utf8 => whole_characters(bytes),
+            Self::Base64 => bytes,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Run {
+    args: Option<Vec<String>>,
+    code: Option<String>,
+    timeout_secs: Option<f64>,
+    cwd: Option<String>,
+    user: Option<String>,
+    env: Option<BTreeMap<String, String>>,
+    stdin: Option<String>,
+    encoding: Option<Encoding>,
+}
+
+struct Order {
+    program: Program,
+    spec: Spec,
+    encoding: Encoding,
+}
+
+impl Run {
+    fn exec(mut self) -> Result<Order> {
+        let args = self.args.take().ok_or_else(|| invalid("args is missing; give a list of strings"))?;
+        self.timeout_secs.get_or_insert(EXEC_TIMEOUT_SECS);
+        self.order(Program::Argv(args))
+    }
+
+    fn eval(mut self) -> Result<Order> {
+        let code = self.code.take().ok_or_else(|| invalid("code is missing"))?;
+        self.order(Program::Code(code))
+    }
+
+    fn order(self, program: Program) -> Result<Order> {
+        let Self { timeout_secs, cwd, user, env, stdin, encoding, .. } = self;
+        let (env, encoding) = (env.unwrap_or_default(), encoding.unwrap_or_default());
+        let stdin = encoding.decode(stdin.unwrap_or_default())?;
+        Ok(Order { program, spec: Spec { timeout_secs, cwd, user, env, stdin }, encoding })
+    }
+}
+
+fn note_ending(call: &Call, ending: &Ending) -> Value {
+    call.entry.done(format!("exit {}", ending.exit));
+    json!({ "exit_code": ending.exit, "reason": ending.reason })
+}
+
+/// Runs a job to its end, and gives the reply to an `exec`.
+async fn collect(call: Call, id: String, order: Order) -> Result<Value> {
+    let Order { program, spec, encoding } = order;
+    let running = call.work(move |call| {
+        let room = call.gateway.limits.max_output.try_into().unwrap_or(usize::MAX);
+        let mut outputs = [Excerpt::new(room, 0), Excerpt::new(room, 0)];
+        let ending = call.sandbox(&id)?.start(program, spec)?.finish(|lane, bytes| {
+            outputs[lane as usize].push(bytes);
+            Ok(())
+        })?;
+        let mut reply = note_ending(call, &ending);
+        reply["truncated"] = outputs.iter().any(Excerpt::is_cut).into();
+        for (lane, output) in Lane::BOTH.into_iter().zip(&outputs) {
+            let kept = if output.is_cut() { encoding.complete(output.head()) } else { output.head() };
+            reply[lane.name()] = encoding.encode(kept).into();
+        }
+        Ok(reply)
+    });
+    running.await
+}
+
+pub(super) async fn exec(call: Call, Named(id): Named, Json(run): Json<Run>) -> Reply {
+    Ok(ok(&collect(call, id, run.exec()?).await?))
+}
+
+pub(super) async fn eval(call: Call, Named(id): Named, Json(run): Json<Run>) -> Reply {
+    let mut reply = collect(call, id, run.eval()?).await?;
+    let text = |lane: Lane| reply[lane.name()].as_str().unwrap_or_default();
+    let printed = Some(text(Lane::Stdout)).filter(|text| !text.is_empty());
+    let result = printed.map(|text| text.strip_suffix('\n').unwrap_or(text));
+    let (result, error) = match reply["exit_code"] == 0 {
+        true => (json!(result), Value::Null),
+        false => (Value::Null, json!(text(Lane::Stderr))),
+    };
+    (reply["result"], reply["error"]) = (result, error);
+    Ok(ok(&reply))
+}
+
+/// Sends a line for each piece of output, and gives the last line.
+fn relay(call: &Call, job: Job, encoding: Encoding, outlet: &Outlet) -> Result<Value> {
+    let send = |lane: Lane, bytes: &[u8]| match bytes {
+        [] => Ok(()),
+        _ => outlet.send(json_line(&json!({ lane.name(): encoding.encode(bytes) }))),
+    };
+    let mut held = [Vec::new(), Vec::new()];
+    let ending = job.finish(|lane, bytes| {
+        let held = &mut held[lane as usize];
+        held.extend(bytes);
+        let rest = held.split_off(encoding.complete(held).len());
+        send(lane, &std::mem::replace(held, rest))
+    })?;
+    Lane::BOTH.into_iter().zip(&held).try_for_each(|(lane, rest)| send(lane, rest))?;
+    Ok(note_ending(call, &ending))
+}
+
+async fn follow(call: Call, id: String, order: Order) -> Reply {
+    let Order { program, spec, encoding } = order;
+    let job = call.work(move |call| call.sandbox(&id)?.start(program, spec)).await?;
+    Ok(stream(&call, "application/x-ndjson", move |call, outlet| {
+        let last = match relay(call, job, encoding, outlet) {
+            Err(error) if error.errno != Errno::EINTR => {
+                call.entry.failed(&error);
+                json!({ "error": error.message })
+            }
+            last => last?,
+        };
+        outlet.send(json_line(&last))
+    }))
+}
+
+pub(super) async fn stream_exec(call: Call, Named(id): Named, Json(run): Json<Run>) -> Reply {
+    follow(call, id, run.exec()?).await
+}
+
+pub(super) async fn stream_eval(call: Call, Named(id): Named, Json(run): Json<Run>) -> Reply {
+    follow(call, id, run.eval()?).await
+}
