@@ -10,6 +10,7 @@ mod isolation;
 mod jobs;
 mod packs;
 mod report;
+mod rest;
 mod rig;
 mod spares;
 
@@ -31,6 +32,7 @@ enum Part {
     Branches,
     Chains,
     Files,
+    Rest,
     Packs,
     Jail,
     /// Left out by default, since it sets up NAT on the host
@@ -48,7 +50,7 @@ pub struct Args {
         long,
         value_name = "PART,PART",
         value_delimiter = ',',
-        default_value = "forks,spares,memory,crowd,jobs,branches,chains,files,packs,jail"
+        default_value = "forks,spares,memory,crowd,jobs,branches,chains,files,rest,packs,jail"
     )]
     only: Vec<Part>,
     /// How many children to fork at once
@@ -86,6 +88,7 @@ pub fn run(args: &Args) -> Result<()> {
             Part::Branches => step("Measuring branch pauses", |_| branches::measure_pauses(&rig, report)),
             Part::Chains => step("Measuring chains", |_| branches::measure_chains(&rig, report)),
             Part::Files => step("Measuring guest files", |_| files::measure(&rig, report)),
+            Part::Rest => step("Measuring REST", |_| rest::measure(&rig, report)),
             Part::Packs => step("Measuring packs", |_| packs::measure(&rig, report)),
             Part::Jail => step("Measuring the jail", |_| isolation::measure(&rig, most, false, report)),
             Part::Network => step("Measuring networks", |_| isolation::measure(&rig, most, true, report)),

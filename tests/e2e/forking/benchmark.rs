@@ -50,6 +50,6 @@ fn the_whole_benchmark_runs() {
     let host = Host::new(&["--start-timeout", "5m"]);
     host.bake("py", &["--debian", "python3,python3-numpy", "--warm", "import numpy", "--memory", "1536M"]);
     let report = bench(&host, &["--paused", "5"]);
-    assert_eq!(names(&report, "targets").len(), 26);
+    assert_eq!(names(&report, "targets").len(), 27);
     assert_eq!(report["not_measured"], serde_json::json!([]));
 }
