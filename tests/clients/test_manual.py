@@ -22,6 +22,7 @@ NOT_RUN = {
     "tail -f": "it never ends; see tests/e2e/observing.rs",
     "sudo ": "it changes the host; see `make test-service` and tests/e2e/users",
     "systemctl": "it needs systemd",
+    "claude mcp add": "it needs Claude Code; see tests/clients/gateways/test_mcp.py",
     "docker run": "it needs Docker",
     "forkd bench": "it takes minutes; see `make soak`",
     "registry.example": "it needs a registry; see tests/e2e/moving",
