@@ -24,6 +24,11 @@ use crate::tree::{Attributes, Caching, Found, Listed, Node, OpenFile, Tree};
 const NEVER: Duration = Duration::ZERO;
 const LASTING: Duration = Duration::from_secs(3600);
 
+/// The size in the lookup of a file that may hold more than `stat` says. `sendfile` and `splice` go by
+/// the last size that the kernel heard, and BusyBox's `cat` would take a 0 for the end. With this they
+/// ask for a page, are refused, and fall back on `read`. `stat` asks again, and hears the true size.
+const ENDLESS: u64 = 1 << 40;
+
 pub(crate) struct TreeFs {
     calls: Calls,
     state: Arc<State>,
@@ -115,7 +120,10 @@ impl State {
     fn remember(&self, found: &Found) -> FileAttr {
         let mut inodes = self.inodes.lock();
         inodes.sweep(|node| self.tree.exists(node)).into_iter().for_each(|node| self.tree.forget(node));
-        FileAttr { ino: inodes.remember(found.node), ..file_attr(&found.attributes) }
+        let ino = inodes.remember(found.node);
+        inodes.set_endless(ino, found.open_ended);
+        let size = if found.open_ended { ENDLESS } else { found.attributes.size };
+        FileAttr { ino, size, ..file_attr(&found.attributes) }
     }
 
     fn add_file(&self, file: Arc<dyn OpenFile>) -> (FileHandle, FopenFlags) {

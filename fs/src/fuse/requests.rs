@@ -102,6 +102,7 @@ impl Filesystem for TreeFs {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.state.inodes.lock().set_endless(inode, false);
         self.on(
             request,
             inode,
@@ -276,14 +277,18 @@ impl Filesystem for TreeFs {
     fn read(
         &self,
         request: &Request,
-        _: INodeNo,
+        inode: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
         flags: OpenFlags,
-        _: Option<LockOwner>,
+        caller: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        // Only a read for the kernel's cache has no owner.
+        if caller.is_none() && self.state.inodes.lock().is_endless(inode) {
+            return reply.error(Errno::EINVAL);
+        }
         let read = |file: Arc<dyn OpenFile>| async move {
             check_wait(flags, file.readable(Some(offset)))?;
             file.read(offset, size as usize).await

@@ -10,9 +10,16 @@ use crate::tree::Node;
 /// No table smaller than this is swept.
 const FIRST_SWEEP: usize = 512;
 
+struct Inode {
+    node: Node,
+    /// Those that the kernel has yet to forget.
+    lookups: u64,
+    /// Whether the size that the kernel last heard was [`super::ENDLESS`].
+    endless: bool,
+}
+
 pub(super) struct Inodes {
-    /// Each with the number of lookups that the kernel has yet to forget.
-    nodes: HashMap<INodeNo, (Node, u64)>,
+    nodes: HashMap<INodeNo, Inode>,
     numbers: HashMap<Node, INodeNo>,
     last: u64,
     next_sweep: usize,
@@ -21,7 +28,7 @@ pub(super) struct Inodes {
 impl Default for Inodes {
     fn default() -> Self {
         Self {
-            nodes: [(INodeNo::ROOT, (Node::Root, u64::MAX))].into(),
+            nodes: [(INodeNo::ROOT, Inode { node: Node::Root, lookups: u64::MAX, endless: false })].into(),
             numbers: HashMap::new(),
             last: INodeNo::ROOT.0,
             next_sweep: FIRST_SWEEP,
@@ -31,7 +38,15 @@ impl Default for Inodes {
 
 impl Inodes {
     pub(super) fn get(&self, inode: INodeNo) -> Result<Node> {
-        self.nodes.get(&inode).map(|(node, _)| *node).ok_or_else(Error::gone)
+        self.nodes.get(&inode).map(|inode| inode.node).ok_or_else(Error::gone)
+    }
+
+    pub(super) fn is_endless(&self, inode: INodeNo) -> bool {
+        self.nodes.get(&inode).is_some_and(|inode| inode.endless)
+    }
+
+    pub(super) fn set_endless(&mut self, inode: INodeNo, endless: bool) {
+        self.nodes.entry(inode).and_modify(|inode| inode.endless = endless);
     }
 
     /// Counts one lookup of `node`.
@@ -43,7 +58,7 @@ impl Inodes {
         if !node.writes_wait() {
             self.numbers.insert(node, inode);
         }
-        self.nodes.entry(inode).or_insert((node, 0)).1 += 1;
+        self.nodes.entry(inode).or_insert(Inode { node, lookups: 0, endless: false }).lookups += 1;
         inode
     }
 
@@ -56,7 +71,7 @@ impl Inodes {
             return Vec::new();
         }
         let gone: Vec<Node> =
-            self.nodes.extract_if(|_, (node, _)| !exists(*node)).map(|(_, (node, _))| node).collect();
+            self.nodes.extract_if(|_, inode| !exists(inode.node)).map(|(_, inode)| inode.node).collect();
         self.numbers.retain(|_, inode| self.nodes.contains_key(inode));
         self.next_sweep = FIRST_SWEEP.max(2 * self.nodes.len());
         self.nodes.shrink_to(self.next_sweep);
@@ -72,7 +87,7 @@ impl Inodes {
 
     /// Gives the node if the kernel now has no inode for it.
     pub(super) fn forget(&mut self, inode: INodeNo, lookups: u64) -> Option<Node> {
-        let (node, left) = self.nodes.get_mut(&inode)?;
+        let Inode { node, lookups: left, .. } = self.nodes.get_mut(&inode)?;
         *left = left.saturating_sub(lookups);
         let (node, 0) = (*node, *left) else { return None };
         self.nodes.remove(&inode);

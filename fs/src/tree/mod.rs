@@ -60,12 +60,14 @@ pub(crate) struct Found {
     pub attributes: Attributes,
     /// Whether the name means this node for as long as the node exists.
     pub lasting: bool,
+    /// Whether reading it may give more than its size says.
+    pub open_ended: bool,
 }
 
 impl Found {
     /// A guest may change any name at any time.
     fn in_guest((node, attributes): (Node, Attributes)) -> Self {
-        Self { node, attributes, lasting: false }
+        Self { node, attributes, lasting: false, open_ended: false }
     }
 }
 
@@ -114,7 +116,14 @@ impl Tree {
     }
 
     fn found(&self, who: &Credentials, node: Node) -> Result<Found> {
-        Ok(Found { node, attributes: self.own_attributes(who, node)?, lasting: !node.writes_wait() })
+        let open_ended = match node {
+            Node::Job(id, job, JobPart::Stdout | JobPart::Stderr | JobPart::Exit) => {
+                self.sandbox(id)?.jobs.get(job)?.status().is_none()
+            }
+            _ => node.is_made_up(),
+        };
+        let lasting = !open_ended && !node.writes_wait();
+        Ok(Found { node, attributes: self.own_attributes(who, node)?, lasting, open_ended })
     }
 
     /// Anyone may pass through any directory but a guest's.

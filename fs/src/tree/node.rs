@@ -171,6 +171,20 @@ impl Node {
         )
     }
 
+    /// Whether its contents are made up as it is read.
+    pub(super) fn is_made_up(self) -> bool {
+        use {JobPart as J, Part as P};
+        matches!(
+            self,
+            Self::Status
+                | Self::RootError
+                | Self::Events
+                | Self::Metrics
+                | Self::Object(_, P::Ctl | P::State | P::Info | P::Error | P::Console | P::Port(_))
+                | Self::Job(.., J::Ctl | J::State | J::Info)
+        )
+    }
+
     /// Whether a write to it can wait. The kernel holds an inode's lock meanwhile, so each opener
     /// needs an inode of its own.
     pub(crate) fn writes_wait(self) -> bool {

@@ -135,8 +135,7 @@ class Container(Server):
         return done.stdout.strip()
 
     def read(self, path):
-        # BusyBox's cat uses sendfile, which stops at the size that a file reports.
-        return self.shell('dd if="$1"', path)
+        return self.shell('cat "$1"', path)
 
     def passes(self, probe):
         return self.attempt(*self.spec[probe]["exec"]["command"]).returncode == 0

@@ -87,3 +87,18 @@ fn tail_follows_output_and_errors() {
     fail("early");
     follow("error", "early", &|| fail("late"), "late");
 }
+
+#[test]
+fn a_cat_that_uses_sendfile_gets_everything_on_any_host_kernel() {
+    let sandbox = tiny().fork();
+    let script = r#"
+        cat() { /bin/busybox cat "$@"; }
+        echo 'echo one; sleep 1; echo two' >exec
+        cat stdout; cat exit; cat stdout
+        stat -c %s state stdout
+        cat state; cat state | cat
+        cat info | grep -c '"running"'; cat ../../../.status | grep -c keeper_pid
+        echo 'timeout 9' >>ctl; cat ctl | grep ^timeout"#;
+    let said = succeed(&mut shell(&sandbox.path, script));
+    assert_eq!(said, "one\ntwo\n0\none\ntwo\n0\n8\nrunning\nrunning\n1\n1\ntimeout 9s\n");
+}
