@@ -28,7 +28,14 @@ impl Runtime {
         names: Vec<Name>,
         leased: bool,
     ) -> Result<Vec<Arc<Sandbox>>> {
-        self.check_room(names.len())?;
+        let launches = names.len().saturating_sub(self.stock.ready(parent.id(), true));
+        match self.check_room(launches) {
+            Err(error) if error.errno == nix::Error::EAGAIN => {
+                self.stock.make_way(parent.id()).await;
+                self.check_room(launches)?;
+            }
+            room => room?,
+        }
         let (seed, settings, origin) = match parent {
             Object::Snapshot(snapshot) => {
                 let (seed, settings) = self.seed_of(snapshot).await?;

@@ -20,6 +20,7 @@ mod rights;
 mod sandbox;
 mod snapshot;
 mod spool;
+mod starting;
 mod stock;
 mod tags;
 
@@ -185,7 +186,7 @@ impl Runtime {
             limits,
             images: Mutex::default(),
             starts: Semaphore::new(Limits::concurrent_starts()),
-            stock: Stock::default(),
+            stock: Stock::new(),
             garbage: Arc::default(),
             expiry: Notify::new(),
         });

@@ -32,7 +32,11 @@ fn a_claimed_spare_is_a_fork_like_any_other() {
         "mkdir -p /etc/forkd/after-fork.d; cd /etc/forkd/after-fork.d
          printf '#!/bin/sh\\nhostname >>/hooked\\n' >note; chmod +x note",
     );
-    let variables = source.eval("sorted(globals())");
+    source.ctl("cd /etc\nenv MODE=set");
+    source.eval("import os; os.chdir('/tmp'); os.environ['MODE'] = 'changed'");
+    const STATE: &str = "sorted(globals()), os.getcwd(), os.environ['MODE']";
+    let variables = source.eval(STATE);
+    assert_contains(&variables, "'/tmp', 'changed'");
     source.ctl(&format!("branch {tag}"));
     let snapshot = shared().tag(&tag).owned();
     snapshot.ctl("spares 2");
@@ -50,7 +54,7 @@ fn a_claimed_spare_is_a_fork_like_any_other() {
             format!("{}\n", child.name()).repeat(3)
         );
         assert_eq!(child.exec("grep -c '[.]spare$\\| [.]spare ' /etc/hosts || :"), "0\n");
-        assert_eq!(child.eval("sorted(globals())"), variables);
+        assert_eq!(child.eval(STATE), variables);
     }
     for draw in ["random.random()", "numpy.random.random()", "open('/dev/random', 'rb').read(16)"] {
         assert_ne!(children[0].eval(draw), children[1].eval(draw), "{draw}");
@@ -113,7 +117,9 @@ fn spares_take_only_the_room_that_sandboxes_leave() {
     }
     assert_eq!(tiny.info()["spares"], 0);
 
+    branch_after(&tiny, "other", "true");
     tiny.ctl("spares 2");
+    assert_eq!(errno(host.tag("other").try_ctl("spares 1")), libc::EAGAIN);
     let children = [tiny.fork(), tiny.fork()];
     assert_eq!(errno(children[0].try_ctl("spares 1")), libc::EINVAL);
     children[1].ctl("wait");

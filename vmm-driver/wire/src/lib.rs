@@ -21,4 +21,4 @@ pub use message::*;
 pub use serde_bytes::ByteBuf;
 
 /// The protocol version that this build speaks.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;

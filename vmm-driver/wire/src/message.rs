@@ -18,8 +18,11 @@ pub const MAX_PROGRAM: usize = 16 << 20;
 /// The most jobs that run in a guest at once.
 pub const MAX_JOBS: usize = 1024;
 
-/// The host name of a fork that only waits to become another, and so runs no hook. No sandbox can have it.
+/// The host name of a fork that only waits to become another. It runs no hook, and an eval neither starts
+/// its interpreter nor changes that one's settings. No sandbox can have this name.
 pub const SPARE_NAME: &str = ".spare";
+/// The first version whose agent knows [`SPARE_NAME`].
+pub const SPARES_SINCE: u32 = 2;
 
 /// Names a job or a tunnel. The host picks it.
 pub type ChannelId = u64;

@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 
 use super::{Event, Life, Sandbox};
 use crate::error::{Result, error};
-use crate::runtime::guest::Arrival;
 use crate::runtime::image::Seed;
 use crate::runtime::journal::State;
 use crate::runtime::snapshot::Label;
+use crate::runtime::starting::Arrival;
 
 impl Sandbox {
     /// What its next guest is to be.

@@ -3,13 +3,13 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use forkd_vmm::wire::{ByteBuf, Program, SPARE_NAME};
+use forkd_vmm::wire::{ByteBuf, Program, SPARE_NAME, SPARES_SINCE};
 use forkd_vmm::{Console, Vm};
 use tokio::sync::oneshot;
 
 use super::{Item, Order};
 use crate::error::{Error, Result};
-use crate::runtime::guest::{HeadStart, Machine};
+use crate::runtime::starting::{HeadStart, Machine};
 use crate::runtime::{Id, Runtime, new_id};
 use crate::settings::Settings;
 
@@ -66,15 +66,17 @@ impl Runtime {
         unwanted: &mut (impl Future<Output = ()> + Unpin),
     ) -> Result<HeadStart> {
         let Order { image, restraints, .. } = order;
-        let slot = tokio::select! {
+        let turn =
+            async { Ok::<_, Error>((self.stock.hands.acquire().await, self.turn_to_start(image).await?)) };
+        let (_hand, slot) = tokio::select! {
             biased;
             () = &mut *unwanted => return Err(Error::gone()),
-            slot = self.turn_to_start(image) => slot?,
+            turn = turn => turn?,
         };
         self.check_room(1)?;
         let mut made = self.launch(image, restraints, Console::default(), None, unwanted).await?;
-        // Jobs that a fork would inherit must not run before it exists.
-        if !order.spare || image.stored.running_jobs {
+        // Jobs that a fork would inherit must not run before it exists, and an older agent would run its hooks.
+        if !order.spare || image.stored.running_jobs || image.stored.machine.protocol < SPARES_SINCE {
             if let Machine::Launched(standby) = &mut made.machine {
                 let outcome =
                     self.in_time(Some(slot), unwanted, async { Ok(standby.warm_up().await?) }).await;

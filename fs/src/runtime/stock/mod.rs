@@ -11,19 +11,18 @@ use std::time::Duration;
 
 use forkd_vmm::process::Restraints;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio::task::JoinHandle;
 
 pub(super) use ordering::Demand;
 
-use super::Id;
-use super::guest::HeadStart;
 use super::image::Image;
 use super::snapshot::Snapshot;
+use super::starting::HeadStart;
+use super::{Id, Limits};
 
 const LONGEST_LULL: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub(super) struct Stock {
     /// Rung when more or fewer may be wanted.
     pub bell: Notify,
@@ -31,6 +30,8 @@ pub(super) struct Stock {
     items: watch::Sender<Vec<Item>>,
     /// How long to leave the CPU to a new child's first job before replacing what it took.
     lull: Mutex<Duration>,
+    /// Fewer than the turns to start, so that no fork queues behind a long order.
+    hands: Semaphore,
     /// Held over a review. It is true once the daemon is ending.
     closed: tokio::sync::Mutex<bool>,
 }
@@ -66,6 +67,16 @@ impl Order {
 }
 
 impl Stock {
+    pub(super) fn new() -> Self {
+        Self {
+            bell: Notify::new(),
+            items: watch::Sender::default(),
+            lull: Mutex::default(),
+            hands: Semaphore::new(Limits::concurrent_starts() - 1),
+            closed: tokio::sync::Mutex::default(),
+        }
+    }
+
     /// The oldest machine that waits for such a fork, and a spare before a standby.
     pub(super) fn take(&self, image: &Arc<Image>, restraints: &Restraints) -> Option<HeadStart> {
         let mut taken = None;
@@ -100,6 +111,11 @@ impl Stock {
     pub(super) async fn forget(&self, snapshot: Id) {
         let _reviewing = self.closed.lock().await;
         self.discard(|item| item.order.snapshot.id == snapshot).await;
+    }
+
+    /// Frees the memory of all that waits for other snapshots.
+    pub(super) async fn make_way(&self, snapshot: Id) {
+        self.discard(|item| item.order.snapshot.id != snapshot).await;
     }
 
     /// Ends every waiting VMM, and lets no more start.

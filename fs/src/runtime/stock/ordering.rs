@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::{Item, Order};
 use crate::error::{Error, Result};
 use crate::runtime::snapshot::{Phase, Snapshot};
-use crate::runtime::{Id, Runtime};
+use crate::runtime::{Family, Id, Runtime};
 
 /// How long after its last fork a snapshot keeps its standby.
 const STANDBY_TIME: Duration = Duration::from_secs(60);
@@ -59,7 +59,23 @@ impl Runtime {
         if count > 0 {
             let (seed, settings) = self.seed_of(snapshot).await?;
             let (owner, each) = (snapshot.ownership.lock().uid, settings.bounds.claim(seed.memory_bytes));
-            self.check_caps(&self.family.lock(), owner, count, each.saturating_mul(count as u64))?;
+            let asked = Share(count, each.saturating_mul(count as u64));
+            let (mut all, mut own) = (asked, asked);
+            for Item { order, .. } in self.stock.items.borrow().iter() {
+                if order.spare && order.snapshot.id != snapshot.id {
+                    let bytes = order
+                        .image
+                        .chain
+                        .memory_bytes()
+                        .min(order.restraints.memory_bytes.unwrap_or(u64::MAX));
+                    all = all.plus(bytes);
+                    own = if order.snapshot.ownership.lock().uid == owner { own.plus(bytes) } else { own };
+                }
+            }
+            self.check_shares(&self.family.lock(), owner, own, all).map_err(|error| Error {
+                message: format!("with every snapshot's spares counted, {error}"),
+                ..error
+            })?;
         }
         let (runtime, snapshot) = (self.clone(), snapshot.clone());
         let set = async move {
@@ -113,6 +129,11 @@ impl Runtime {
         wanted
     }
 
+    fn check_shares(&self, family: &Family, owner: u32, own: Share, all: Share) -> Result<()> {
+        self.check_user_caps(family, owner, own.0, own.1)?;
+        self.check_host_caps(family, all.0, all.1)
+    }
+
     /// What is wanted, each with its number. Spares get only the room that sandboxes leave under the caps.
     async fn orders(&self) -> Vec<(Order, usize)> {
         let is_stored = |snapshot: &Arc<Snapshot>| matches!(*snapshot.phase.borrow(), Phase::Stored);
@@ -134,8 +155,7 @@ impl Runtime {
             let (family, own) = (self.family.lock(), by_owner.entry(owner).or_default());
             let mut fits = || {
                 let (more, more_own) = (all.plus(each), own.plus(each));
-                let room = self.check_host_caps(&family, more.0, more.1);
-                let room = room.and_then(|()| self.check_user_caps(&family, owner, more_own.0, more_own.1));
+                let room = self.check_shares(&family, owner, more_own, more);
                 room.map(|()| (all, *own) = (more, more_own)).is_ok()
             };
             let count = if spares == 0 { 1 } else { (0..spares).take_while(|_| fits()).count() };

@@ -42,6 +42,8 @@ type Wishes = (Vec<(ByteBuf, Option<ByteBuf>)>, Option<ByteBuf>, Option<String>)
 
 #[derive(Default)]
 pub struct Evaluator {
+    /// In a spare, where an eval must leave the interpreter as a fork would find it.
+    pub rehearsing: bool,
     interpreter: Option<Interpreter>,
     turn: Option<Turn>,
     /// What the interpreter's settings came from. An eval that asks for the same has nothing to
@@ -81,10 +83,14 @@ impl Evaluator {
         guest: &mut Guest,
     ) -> Result<(), Refusal> {
         self.tidy(guest);
-        let unchanged = self
-            .granted
-            .as_ref()
-            .is_some_and(|(env, cwd, user)| (env, cwd, user) == (&spec.env, &spec.cwd, &spec.user));
+        if self.rehearsing && self.interpreter.is_none() {
+            return Err(Refusal::other("there is no interpreter to rehearse".to_owned()));
+        }
+        let unchanged = self.rehearsing
+            || self
+                .granted
+                .as_ref()
+                .is_some_and(|(env, cwd, user)| (env, cwd, user) == (&spec.env, &spec.cwd, &spec.user));
         let mut turn = Turn { channel: Some(job.channel), ..Turn::default() };
         let mut resolve = || Settings::for_job(spec, &guest.image, &mut guest.users);
         let (interpreter, settings) = match &mut self.interpreter {
@@ -119,7 +125,7 @@ impl Evaluator {
         if !unchanged {
             self.granted = Some((spec.env.clone(), spec.cwd.clone(), spec.user.clone()));
         }
-        if let Some(loss) = self.loss.take() {
+        if let Some(loss) = self.loss.take_if(|_| !self.rehearsing) {
             job.say(&format!(
                 "the interpreter {loss} after the last eval; this one starts without its variables"
             ));

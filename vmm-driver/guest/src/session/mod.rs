@@ -33,7 +33,6 @@ enum Phase {
     Booted,
     Reseeding {
         deadline: Instant,
-        spare: bool,
     },
     Hooks(Hooks),
     Ready,
@@ -75,12 +74,10 @@ impl Session {
         tolerate(sys::reseed_kernel(&self.random_device, &hello.entropy).step("reseed the kernel"));
         guest.name_files.write(&hello.hostname);
         evaluator.reseed();
+        evaluator.rehearsing = hello.hostname == SPARE_NAME;
         let next = match self.phase {
             Phase::Unnamed => Phase::Booted,
-            _ => Phase::Reseeding {
-                deadline: Instant::now() + STEP_LIMIT,
-                spare: hello.hostname == SPARE_NAME,
-            },
+            _ => Phase::Reseeding { deadline: Instant::now() + STEP_LIMIT },
         };
         if let Phase::Hooks(hooks) = std::mem::replace(&mut self.phase, next) {
             hooks.cancel(guest);
@@ -91,7 +88,7 @@ impl Session {
 
     pub fn deadline(&self) -> Option<Instant> {
         match &self.phase {
-            Phase::Reseeding { deadline, .. } => Some(*deadline),
+            Phase::Reseeding { deadline } => Some(*deadline),
             Phase::Hooks(hooks) => hooks.deadline(),
             Phase::Unnamed | Phase::Booted | Phase::Ready => None,
         }
@@ -104,7 +101,7 @@ impl Session {
     }
 
     pub fn advance(&mut self, evaluator: &Evaluator, guest: &mut Guest, link: &mut GuestLink) {
-        if let Phase::Reseeding { deadline, spare } = self.phase {
+        if let Phase::Reseeding { deadline } = self.phase {
             if evaluator.is_reseeding() {
                 if !is_due(Some(deadline)) {
                     return;
@@ -112,7 +109,8 @@ impl Session {
                 self.problems.push(format!("the interpreter did not reseed within {STEP_LIMIT:?}"));
             }
             // A spare looks too, so that the search is warm when it is claimed.
-            self.phase = Phase::Hooks(Some(Hooks::find()).filter(|_| !spare).unwrap_or_default());
+            self.phase =
+                Phase::Hooks(Some(Hooks::find()).filter(|_| !evaluator.rehearsing).unwrap_or_default());
         }
         let done = match &mut self.phase {
             Phase::Booted => true,
