@@ -1,5 +1,6 @@
 """`forkd mcp`, driven by the official Python client."""
 
+import asyncio
 import base64
 import json
 import os
@@ -11,7 +12,7 @@ import pytest
 from gateways import audit_lines
 from mcp import McpError
 from mcp_client import connected
-from trees import BINARY, PATIENCE, eventually
+from trees import BINARY, PATIENCE, Tree, eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -171,3 +172,37 @@ def test_a_cancelled_call_ends_its_job_and_any_exit_its_sandboxes(tidy, ending):
             process.stdin.close()
         assert process.wait(PATIENCE) == (-9 if ending == signal.SIGKILL else 0)
     eventually("its sandbox goes", lambda: not path.exists())
+
+
+async def test_parallel_forks_share_the_limit(server, tidy):
+    def started():
+        return (tidy.root / ".events").read_text().count('"sandbox.starting"')
+
+    async with server("--max-sandboxes", "2") as tools:
+        before, arguments = started(), {"source": "tiny", "count": 2}
+        calls = [tools.session.call_tool("fork", arguments) for _ in range(4)]
+        refused = [result.isError for result in await asyncio.gather(*calls)]
+        assert (sorted(refused), started() - before) == ([False, True, True, True], 2)
+
+
+@pytest.fixture
+def networked(tidy, tmp_path):
+    """A tree in a network namespace of its own, with the snapshots `online` and `private`."""
+    own = Tree(tmp_path)
+    subprocess.run(["unshare", "--net", BINARY, "mount"], env=own.env, check=True)
+    try:
+        tidy.forkd("pack", "tiny", tmp_path / "pack")
+        for tag in ["online", "private"]:
+            own.forkd("unpack", tmp_path / "pack", tag)
+        (own.root / "online/ctl").write_text("net public")
+        yield own
+    finally:
+        own.forkd("umount")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a network namespace needs root")
+async def test_restore_gives_no_snapshot_the_network_of_another(server, networked):
+    async with server(FORKD_ROOT=str(networked.root)) as tools:
+        box = await tools.use("fork", source="online")
+        assert "network policy" in await tools.fail("restore", sandbox=box, tag="private")
+        await tools.use("restore", sandbox=box, tag="online")

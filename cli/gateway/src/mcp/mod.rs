@@ -98,7 +98,7 @@ impl ServerHandler for Server {
         let Some(answer) = context.ct.run_until_cancelled(work).await else {
             return Err(ErrorData::internal_error("the call was cancelled", None));
         };
-        let result = match answer.and_then(|answer| self.session.deliver(answer)) {
+        let result = match answer.map(|answer| self.session.deliver(answer)) {
             Ok(result) => {
                 entry.done("ok");
                 result

@@ -65,7 +65,7 @@ impl Action for Fork {
         if count == 0 {
             return Err(invalid("count must be 1 or more"));
         }
-        session.check_room(count)?;
+        let places = session.reserve(count)?;
         let forked: Vec<_> = if self.source.contains(':') {
             let source = session.sandbox(&self.source, entry)?;
             (0..count).map(|_| source.lease()).collect::<Result<_>>()?
@@ -77,7 +77,7 @@ impl Action for Fork {
         forked.iter().try_for_each(|(child, _)| child.wait())?;
         let ids: Vec<String> = forked.iter().map(|(child, _)| child.id.to_string()).collect();
         entry.mention(ids.join(" "));
-        Ok(Answer { forked, ..bounded(&ids, session) })
+        Ok(Answer { forked, places, ..bounded(&ids, session) })
     }
 }
 
@@ -101,6 +101,7 @@ impl Action for Branch {
         entry.mention(&tag);
         let sandbox = session.sandbox(&self.sandbox, entry)?;
         // A branch completes even if the call is cancelled, and must get its expiry then too.
+        let _branching = session.branching.read();
         shielded(|| {
             sandbox.branch(&tag, Mode::Live, true)?;
             session.expire.map_or(Ok(()), |after| session.tree.snapshot(&tag)?.expire(after))
@@ -127,6 +128,13 @@ impl Action for Restore {
     fn run(self, session: &Session, entry: &Entry) -> Result<Answer> {
         let (sandbox, tag) = (session.sandbox(&self.sandbox, entry)?, tree::name(&self.tag)?);
         entry.mention(&tag);
+        // A sandbox keeps its network, which must not become the way out for another snapshot's secrets.
+        let network = sandbox.network()?;
+        if network != "net none" && session.tree.snapshot(&tag)?.network()? != network {
+            return Err(invalid(format_args!(
+                "{tag} has another network policy than this sandbox; `fork` it"
+            )));
+        }
         sandbox.restore(&tag)?;
         Ok(format!("restored {} to {tag}", sandbox.id).into())
     }

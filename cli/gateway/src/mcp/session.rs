@@ -1,9 +1,10 @@
 //! The leases on one client's sandboxes. It can reach no others.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rmcp::model::{CallToolResult, ContentBlock};
 
 use super::Args;
@@ -12,18 +13,33 @@ use crate::audit::Entry;
 use crate::error::{Errno, Result, error};
 use crate::tree::{Id, Lease, Sandbox, Tree};
 
+/// Room for one sandbox that is being forked.
+pub(super) type Place = Arc<()>;
+
 pub(super) struct Session {
     pub tree: Tree,
     pub max_output: usize,
     pub expire: Option<Duration>,
+    /// Read over each branch, which must get its expiry before the session ends.
+    pub branching: RwLock<()>,
     max_sandboxes: usize,
+    /// Each clone is a reservation.
+    place: Mutex<Place>,
     held: Mutex<BTreeMap<Id, (Sandbox, Lease)>>,
 }
 
 impl Session {
     pub(super) fn new(tree: Tree, args: &Args) -> Self {
         let Args { max_output, expire, max_sandboxes, .. } = *args;
-        Self { tree, max_output, expire, max_sandboxes, held: Mutex::default() }
+        Self {
+            tree,
+            max_output,
+            expire,
+            max_sandboxes,
+            branching: RwLock::default(),
+            place: Mutex::default(),
+            held: Mutex::default(),
+        }
     }
 
     /// Those that still exist. A `ttl`, an operator or the end of the daemon may have removed others.
@@ -41,31 +57,26 @@ impl Session {
         found.ok_or_else(|| error(Errno::ENOENT, format_args!("this session has no sandbox {id}; {fix}")))
     }
 
-    pub(super) fn check_room(&self, more: usize) -> Result<()> {
-        self.check_count(self.sandboxes().len(), more)
-    }
-
-    fn check_count(&self, now: usize, more: usize) -> Result<()> {
-        let most = self.max_sandboxes;
+    /// Keeps room for `more` sandboxes, against the calls that run beside this one.
+    pub(super) fn reserve(&self, more: usize) -> Result<Vec<Place>> {
+        let place = self.place.lock();
+        let (now, most) = (self.sandboxes().len() + Arc::strong_count(&place) - 1, self.max_sandboxes);
         if now.saturating_add(more) <= most {
-            return Ok(());
+            return Ok(vec![place.clone(); more]);
         }
         let cause = format!("this session has {now} sandboxes, and --max-sandboxes is {most}; `kill` some");
         Err(error(Errno::EDQUOT, cause))
     }
 
     /// Takes over an answer's sandboxes, now that the model is to hear of them.
-    fn adopt(&self, forked: Vec<(Sandbox, Lease)>) -> Result<()> {
-        let mut held = self.held.lock();
-        self.check_count(held.len(), forked.len())?;
-        held.extend(forked.into_iter().map(|child| (child.0.id.clone(), child)));
-        Ok(())
-    }
-
-    pub(super) fn deliver(&self, answer: Answer) -> Result<CallToolResult> {
-        self.adopt(answer.forked)?;
+    pub(super) fn deliver(&self, answer: Answer) -> CallToolResult {
+        {
+            let _reserving = self.place.lock();
+            self.held.lock().extend(answer.forked.into_iter().map(|child| (child.0.id.clone(), child)));
+            drop(answer.places);
+        }
         let content = vec![ContentBlock::text(answer.text)];
-        Ok(if answer.is_error { CallToolResult::error(content) } else { CallToolResult::success(content) })
+        if answer.is_error { CallToolResult::error(content) } else { CallToolResult::success(content) }
     }
 
     /// Removes the sandboxes that are `chosen`, and gives their ids.
@@ -84,6 +95,8 @@ impl Session {
     }
 
     pub(super) fn end(&self) {
+        // Removing a sandbox ends any wait for its guest, and a branch that is captured still completes.
         self.release(|_| true);
+        drop(self.branching.write());
     }
 }

@@ -4,7 +4,7 @@ use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use rmcp::schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use super::session::Session;
+use super::session::{Place, Session};
 use super::{files, jobs, sandboxes};
 use crate::audit::Entry;
 use crate::error::{Result, invalid};
@@ -32,11 +32,12 @@ pub(super) struct Answer {
     pub is_error: bool,
     /// They go again if the call has been cancelled.
     pub forked: Vec<(Sandbox, Lease)>,
+    pub places: Vec<Place>,
 }
 
 impl From<String> for Answer {
     fn from(text: String) -> Self {
-        Self { text, is_error: false, forked: Vec::new() }
+        Self { text, is_error: false, forked: Vec::new(), places: Vec::new() }
     }
 }
 

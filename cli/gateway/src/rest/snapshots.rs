@@ -88,6 +88,7 @@ fn remove_tags(call: &Call, tag: &str, removal: &Removal) -> Result<()> {
     let all = if removal.force { Vec::new() } else { tree.snapshots()? };
     let mut next = 0;
     while let Some(snapshot) = doomed.get(next) {
+        snapshot.check_control()?;
         let (tag, dependents, sandboxes) =
             (&snapshot.tag, dependents(&all, &snapshot.tag), snapshot.children()?);
         if !dependents.is_empty() && !removal.cascade {

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use forkd_store::Name;
-use nix::fcntl::{AT_FDCWD, OFlag, openat};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, mkdirat};
-use nix::unistd::{UnlinkatFlags, unlinkat};
+use nix::unistd::{AccessFlags, UnlinkatFlags, faccessat, unlinkat};
 use serde::de::DeserializeOwned;
 
 use super::{CHUNK, Tree};
@@ -101,6 +101,16 @@ impl Dir {
 
     pub(super) fn read(&self, name: &str) -> Result<String> {
         read_text(&self.fd, name.as_ref()).map_err(|errno| self.plain(errno))
+    }
+
+    /// The `net` line of its settings.
+    pub(super) fn network(&self) -> Result<String> {
+        Ok(self.read("ctl")?.lines().find(|line| line.starts_with("net ")).unwrap_or_default().to_owned())
+    }
+
+    /// Fails unless this user may control it, and so remove it.
+    pub(super) fn check_control(&self) -> Result<()> {
+        faccessat(&self.fd, ".", AccessFlags::W_OK, AtFlags::empty()).map_err(|errno| self.plain(errno))
     }
 
     pub(super) fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {

@@ -37,6 +37,10 @@ pub(crate) struct Sandbox {
 }
 
 impl Sandbox {
+    pub(crate) fn network(&self) -> Result<String> {
+        self.dir.network()
+    }
+
     pub(crate) fn info(&self) -> Result<SandboxInfo> {
         self.dir.json("info")
     }

@@ -73,6 +73,14 @@ impl Snapshot {
         self.dir.control(&format!("expire {}", format_duration(Some(after))))
     }
 
+    pub(crate) fn network(&self) -> Result<String> {
+        self.dir.network()
+    }
+
+    pub(crate) fn check_control(&self) -> Result<()> {
+        self.dir.check_control()
+    }
+
     pub(crate) fn remove(&self) -> Result<()> {
         self.dir.remove()
     }

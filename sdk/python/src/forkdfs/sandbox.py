@@ -221,9 +221,13 @@ class Sandbox:
             raise InvalidArgumentException(f"count must be 1 or more, not {count!r}")
         lines = [] if timeout is None else [ttl(timeout)]
         prefix, children = f"{new_id()}-", self.path / "children"
-        self._place.control(f"fork {count} {prefix}")
         places = [Place(self._place.root, children / f"{prefix}{n + 1}") for n in range(count)]
         with all_or_none(places):
+            try:
+                self._place.control(f"fork {count} {prefix}")
+            except SandboxException:
+                places.clear()  # Unlike an interrupt, a refusal has made none.
+                raise
             for place in places:
                 place.control(*lines, "wait")
         return [type(self)(place) for place in places]
