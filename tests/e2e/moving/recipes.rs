@@ -57,6 +57,9 @@ fn five_gigabytes_bake_and_run_in_a_guest_of_two() {
         "head -c 50000000 /dev/urandom >/seed; for i in $(seq 99); do (echo $i; cat /seed) >/part$i; done";
     let snapshot = shared().bake_tiny(&unique("large"), &["--memory", "2G", "--run", fill]).owned();
     let sandbox = snapshot.fork();
-    assert_eq!(sandbox.exec("tail -n +2 /part99 | cmp - /seed; cat /seed /part* | wc -c"), "5000000288\n");
+    // BusyBox's `wc` counts in 32 bits.
+    let read_all = "tail -n +2 /part99 | cmp - /seed
+        for file in /seed /part*; do total=$((total + $(dd bs=1M <$file | wc -c))); done; echo $total";
+    assert_eq!(sandbox.exec(read_all), "5000000288\n");
     assert_eq!(sandbox.info()["memory_bytes"], 2u64 << 30);
 }
