@@ -111,10 +111,13 @@ pub fn measure_chains(rig: &Rig, report: &mut Report) -> Result<()> {
         report.target(format!("20th / 1st branch, {what}"), twentieth / first, "x", Bound::AtMost(1.2));
     }
 
-    let fork = |parent: &Dir| Ok(timed(|| rig.answered(parent, 1))?.0);
+    let fork = |parent: &Dir| {
+        let millis = timed(|| rig.answered(parent, 1))?.0;
+        rig.await_standby(parent).map(|()| millis)
+    };
     let (_, deep) = branch_repeatedly(rig, DEPTH)?.pop().context("there are branches")?;
     // As for the base, one child fills the cache first.
-    fork(&deep)?;
+    fork(&deep).and_then(|_| rig.settle())?;
     let (deep_forks, base_forks) = in_turn(rig.rounds * 5, || fork(&deep), || fork(&rig.snapshot))?;
     let base = report.time("fork of the snapshot, to its answer", base_forks);
     let deep = report.time(format!("fork {DEPTH} branches deeper, to its answer"), deep_forks);

@@ -20,7 +20,6 @@ pub fn measure(rig: &Rig, report: &mut Report) -> Result<()> {
         let eval = || {
             Ok(timed(|| child.write("eval", NUMPY.text).and_then(|()| rig.check(&child.read("stdout")?)))?.0)
         };
-        rig.settle()?;
         let (evals, trips) = in_turn(rig.rounds * 100, eval, || bare.ask(NUMPY))?;
         let (eval, trip) = (report.time("a warm eval", evals), report.time("its raw round trip", trips));
         report.target("a warm eval / its raw round trip", eval / trip, "x", Bound::AtMost(1.5));

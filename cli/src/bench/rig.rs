@@ -177,23 +177,29 @@ impl Rig {
 
     /// Waits until the daemon has launched the snapshot's standby, and so has nothing left to do.
     pub fn settle(&self) -> Result<()> {
-        let limits = self.tree.status.limits;
-        let mut asked = Instant::now();
-        while limits.standby > 0 && self.snapshot.info()?["standby"] != true {
+        self.await_standby(&self.snapshot)
+    }
+
+    pub fn await_standby(&self, snapshot: &Dir) -> Result<()> {
+        let (limits, began) = (self.tree.status.limits, Instant::now());
+        let mut forked = began;
+        while limits.standby > 0 && snapshot.info()?["standby"] != true {
             ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+            ensure!(began.elapsed() < limits.start_timeout(), "{:?} gets no standby", snapshot.0);
             std::thread::sleep(Duration::from_millis(50));
             // It lapses some time after the last fork.
-            if asked.elapsed() > Duration::from_secs(5) {
-                self.fork(&self.snapshot)?.ctl("wait")?;
-                asked = Instant::now();
+            if forked.elapsed() > Duration::from_secs(5) {
+                self.fork(snapshot)?.ctl("wait")?;
+                forked = Instant::now();
             }
         }
         Ok(())
     }
 
-    /// A child that has answered once.
+    /// A child that has answered once, on a host that is quiet again.
     pub fn sandbox(&self) -> Result<Temporary> {
-        Ok(self.answered(&self.snapshot, 1)?.remove(0))
+        let child = self.answered(&self.snapshot, 1)?.remove(0);
+        self.settle().map(|()| child)
     }
 
     pub fn check(&self, answer: &str) -> Result<()> {

@@ -8,6 +8,7 @@ use std::process::{Child, Command};
 use serde_json::Value;
 
 use crate::harness::{Dir, Host, assert_contains, eventually, text, unique};
+pub use crate::surviving::support::run_dir;
 
 /// Holds a script until [`open_gate`]. The sandbox needs [`make_gate`] first.
 pub const AT_GATE: &str = "read _ </gate";
@@ -72,10 +73,6 @@ pub fn wait_until_blocked(process: &Child, name: &str) {
 
 pub fn pid_in(value: &Value) -> u32 {
     value.as_u64().expect("a process id").try_into().unwrap()
-}
-
-pub fn run_dir(host: &Host) -> PathBuf {
-    host.status()["run_dir"].as_str().unwrap().into()
 }
 
 /// The processes that work in `dir` or name it. VMMs work in their daemon's run directory.

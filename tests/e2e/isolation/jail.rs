@@ -168,7 +168,7 @@ fn a_bake_is_jailed_too_on_any_host_kernel() {
         assert_ne!(output.read_line(&mut said).unwrap(), 0, "{said}");
     }
 
-    let [pid] = vmms(&host)[..] else { panic!("the VMMs are {:?}", vmms(&host)) };
+    let [pid] = Vec::from_iter(vmms(&host))[..] else { panic!("the VMMs are {:?}", vmms(&host)) };
     assert_powerless(pid);
     assert_sees_only(pid, &["memory", "disk0", "disk1", "kernel", "initramfs"]);
     assert_eq!(writable_mounts(pid), ["/files/disk1", "/files/memory", "/run"]);

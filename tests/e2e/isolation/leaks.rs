@@ -87,5 +87,5 @@ fn the_benchmark_weighs_the_jail_and_leaves_no_vmm() {
     let report: serde_json::Value = serde_json::from_str(&json).unwrap();
     assert_eq!(report["targets"][0]["name"], "jail and cgroup / unconfined");
     assert!(report["targets"][0]["value"].as_f64().unwrap() > 0.0);
-    assert_eq!(vmms(&host), [0; 0]);
+    assert_eq!(vmms(&host), [].into());
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::harness::{Dir, Host, eventually};
+pub use crate::surviving::support::{run_dir, vmms};
 
 /// The cgroup of all jobs, in a guest.
 pub const JOBS: &str = "/sys/fs/cgroup/forkd/jobs";
@@ -50,20 +51,6 @@ pub fn entries(dir: impl AsRef<Path>) -> Vec<PathBuf> {
 
 pub fn pid_of(host: &Host, key: &str) -> u32 {
     host.status()[key].as_u64().unwrap().try_into().unwrap()
-}
-
-pub fn run_dir(host: &Host) -> PathBuf {
-    host.status()["run_dir"].as_str().unwrap().into()
-}
-
-/// The keeper's children, those that have ended and are not reaped among them.
-pub fn vmms(host: &Host) -> Vec<u32> {
-    let keeper = pid_of(host, "keeper_pid").to_string();
-    let child = |dir: PathBuf| {
-        let status = fs::read_to_string(dir.join("status")).ok()?;
-        dir.file_name()?.to_str()?.parse().ok().filter(|_| field(&status, "PPid") == [&keeper])
-    };
-    entries("/proc").into_iter().filter_map(child).collect()
 }
 
 /// The cgroup of a process for one controller, and whether it is of the unified hierarchy.

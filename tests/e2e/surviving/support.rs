@@ -85,7 +85,7 @@ pub fn waiting(host: &Host) -> Vec<u32> {
     serde_json::from_value(host.status()["waiting_pids"].take()).unwrap()
 }
 
-/// The keeper's children.
+/// The keeper's children, those that have ended and are not reaped among them.
 pub fn vmms(host: &Host) -> BTreeSet<u32> {
     let keeper = keeper_pid(host).to_string();
     let pids =
