@@ -1,5 +1,6 @@
 //! Root images made from container images.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -25,7 +26,7 @@ impl Cache {
     /// [`Source::open`]. Only the manifest is read if the cache has that image.
     pub fn container_root(&self, name: &str, progress: Progress) -> Result<(PathBuf, Defaults)> {
         let image = Source::open(name)?.resolve()?;
-        let key = Key::new("container").field(image.id.hex()).finish();
+        let key = Key::new("container 2").field(image.id.hex()).finish();
         let settings = self.entry(ROOTS, &format!("{key}.json"), progress, |_, file| {
             fs::write(file, serde_json::to_vec(&image.defaults()?).expect("plain data is JSON"))
                 .context("write", file)
@@ -50,15 +51,30 @@ impl Cache {
 }
 
 fn flatten(image: &Image, spool: File, progress: Progress) -> io::Result<Tree> {
-    let stored = image.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.size));
-    let content = stored.saturating_mul(LARGEST_RATIO).saturating_add(ALLOWANCE).min(GUEST_LIMITS.content);
+    let most_for = |stored: u64| stored.saturating_mul(LARGEST_RATIO).saturating_add(ALLOWANCE);
+    let declared = image.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.size));
+    let content = most_for(declared).min(GUEST_LIMITS.content);
     let mut stack = Tree::stack(spool, Limits { content, ..GUEST_LIMITS });
+    let (stored, decoded) = (Cell::new(0), Cell::new(0));
     for (index, layer) in image.layers.iter().enumerate() {
-        let title = format!("layer {} of {}", index + 1, image.layers.len());
-        let report = |done: u64| progress(&format!("{title}: {} of {} MiB", done >> 20, layer.size >> 20));
-        let mut tar = image
-            .layer(index, |reader| compression::decode(Reporting { reader, done: 0, report }))
+        let (title, start) = (format!("layer {} of {}", index + 1, image.layers.len()), stored.get());
+        let report = |before: u64, done: u64| {
+            if before == start || before / REPORT_EVERY < done / REPORT_EVERY {
+                progress(&format!("{title}: {} of {} MiB", (done - start) >> 20, layer.size >> 20));
+            }
+            Ok(())
+        };
+        // A manifest may declare a large layer that never comes, so only what has come counts here.
+        let check = |_, done| match done > most_for(stored.get()) {
+            true => {
+                Err(invalid(format!("its files come to more than {LARGEST_RATIO} times their stored size")))
+            }
+            false => Ok(()),
+        };
+        let reader = image
+            .layer(index, |reader| compression::decode(Counting { reader, total: &stored, notice: report }))
             .map_err(io::Error::other)?;
+        let mut tar = Counting { reader, total: &decoded, notice: check };
         let apply = || {
             stack.apply(&mut tar)?;
             // The digest is checked at the very end.
@@ -72,19 +88,17 @@ fn flatten(image: &Image, spool: File, progress: Progress) -> io::Result<Tree> {
     Some(stack.finish()).filter(|tree| !tree.is_empty()).ok_or_else(|| invalid("it holds no files"))
 }
 
-struct Reporting<R, F> {
+struct Counting<'a, R, F> {
     reader: R,
-    done: u64,
-    report: F,
+    total: &'a Cell<u64>,
+    /// Is given the total before and after each read.
+    notice: F,
 }
 
-impl<R: Read, F: Fn(u64)> Read for Reporting<R, F> {
+impl<R: Read, F: Fn(u64, u64) -> io::Result<()>> Read for Counting<'_, R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (before, count) = (self.done, self.reader.read(buffer)?);
-        self.done += count as u64;
-        if before == 0 || before / REPORT_EVERY < self.done / REPORT_EVERY {
-            (self.report)(self.done);
-        }
-        Ok(count)
+        let count = self.reader.read(buffer)?;
+        let before = self.total.replace(self.total.get() + count as u64);
+        (self.notice)(before, self.total.get()).map(|()| count)
     }
 }

@@ -62,7 +62,8 @@ fn isolation() -> Program {
 impl Program {
     pub fn find(self) -> Result<PathBuf> {
         env::split_paths(&env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into()))
-            .filter_map(|dir| std::path::absolute(dir.join(self.name)).ok())
+            .filter(|dir| dir.is_absolute())
+            .map(|dir| dir.join(self.name))
             .find(|path| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0))
             .ok_or(Error::MissingTool { program: self.name, package: self.package })
     }

@@ -1,7 +1,9 @@
 //! A container image, from any source, resolved to one platform's layers.
 
-use std::io::Read;
+use std::cell::RefCell;
+use std::io::{self, Read};
 use std::path::Path;
+use std::rc::Rc;
 
 use crate::documents::{Configuration, Index};
 use crate::local::Local;
@@ -155,12 +157,12 @@ impl Image {
         configuration.platform.check().map(|()| configuration.config.unwrap_or_default())
     }
 
-    /// The tar stream of a layer, as `decode` makes it of the stored bytes. It is verified only when
-    /// `decode`'s input, and its output, have been read to the end.
+    /// The tar stream of a layer, as `decode` makes it of the stored bytes. It is verified only when it
+    /// has been read to the end.
     pub fn layer<'a>(
         &'a self,
         index: usize,
-        decode: impl FnOnce(Box<dyn Read + 'a>) -> std::io::Result<Box<dyn Read + 'a>>,
+        decode: impl FnOnce(Box<dyn Read + 'a>) -> io::Result<Box<dyn Read + 'a>>,
     ) -> Result<Box<dyn Read + 'a>> {
         let layer = &self.layers[index];
         let decode = |stored| {
@@ -173,7 +175,33 @@ impl Image {
                 layer.digest.clone(),
                 None,
             ))),
-            _ => decode(self.source.blob(layer)?),
+            _ => {
+                let stored = Shared(Rc::new(RefCell::new(self.source.blob(layer)?)));
+                Ok(Box::new(decode(Box::new(stored.clone()))?.chain(Remainder(stored))))
+            }
         }
+    }
+}
+
+#[derive(Clone)]
+struct Shared<'a>(Rc<RefCell<Box<dyn Read + 'a>>>);
+
+impl Read for Shared<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut reader = self.0.borrow_mut();
+        let count = reader.read(buffer)?;
+        if count == 0 && !buffer.is_empty() {
+            *reader = Box::new(io::empty());
+        }
+        Ok(count)
+    }
+}
+
+/// Gives nothing, but reads a blob to its end, where its digest is checked. A decoder may stop sooner.
+struct Remainder<'a>(Shared<'a>);
+
+impl Read for Remainder<'_> {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        io::copy(&mut self.0, &mut io::sink()).map(|_| 0)
     }
 }

@@ -45,7 +45,12 @@ impl FromStr for Reference {
     type Err = Error;
 
     fn from_str(whole: &str) -> Result<Self, Error> {
-        let refuse = |reason| Error::Reference { text: whole.to_owned(), reason };
+        // Whatever comes before an `@` that starts no digest may be a password.
+        let shown = match whole.rmatch_indices('@').find(|(at, _)| !whole[*at..].starts_with("@sha256:")) {
+            Some((at, _)) => format!("...{}", &whole[at..]),
+            None => whole.to_owned(),
+        };
+        let refuse = |reason| Error::Reference { text: shown.clone(), reason };
         let text = whole.trim();
         let (scheme, text) = match text.split_once("://") {
             Some(("http", rest)) => (Some("http"), rest),
@@ -56,8 +61,7 @@ impl FromStr for Reference {
         };
         let (text, digest) = match text.rsplit_once('@') {
             Some((_, rest)) if rest.contains('/') => {
-                let reason = "credentials belong in Docker's config.json";
-                return Err(Error::Reference { text: format!("...@{rest}"), reason });
+                return Err(refuse("credentials belong in Docker's config.json"));
             }
             Some((text, digest)) => (text, Some(Digest::try_from(digest.to_owned()).map_err(refuse)?)),
             None => (text, None),
@@ -138,13 +142,11 @@ mod tests {
         ] {
             assert!(text.parse::<Reference>().unwrap_err().to_string().contains(cause), "{text}");
         }
-        assert!(
-            !"https://me:hunter2@a.example/b"
-                .parse::<Reference>()
-                .unwrap_err()
-                .to_string()
-                .contains("hunter2")
-        );
+        for text in
+            ["https://me:hunter2@a.example/b", "me:hunter2@a.example", "htps://me:hunter2@a.example/b"]
+        {
+            assert!(!text.parse::<Reference>().unwrap_err().to_string().contains("hunter2"), "{text}");
+        }
     }
 
     proptest! {

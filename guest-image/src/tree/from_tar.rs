@@ -11,6 +11,7 @@ use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::layers::Fresh;
 use super::pax::{self, Records};
+use super::spending::{Limits, Spending};
 use super::{Data, Device, Extent, Kind, Node, Tree, about, clamp_time, is_storable_xattr, relative_path};
 use crate::error::invalid;
 
@@ -21,19 +22,6 @@ const MAX_EXTENSIONS: u64 = 1 << 20;
 
 /// Roughly what a node and its place in the tree take, besides names and attributes.
 const NODE_COST: u64 = 256;
-
-/// What an archive may make the host spend.
-#[derive(Clone, Copy)]
-pub(crate) struct Limits {
-    /// The sum of the file sizes, holes included.
-    pub content: u64,
-    /// The memory for names, attributes and sparse maps.
-    pub metadata: u64,
-}
-
-impl Limits {
-    pub const NONE: Limits = Limits { content: u64::MAX, metadata: u64::MAX };
-}
 
 impl Tree {
     /// Reads `input` up to its end-of-archive marker. File contents go to `spool`, an empty file.
@@ -56,21 +44,6 @@ impl Tree {
             reader.add(self, &name, &header, &records).map_err(|error| about(&name, error))?;
         }
         Ok(())
-    }
-}
-
-/// What the archives of one tree have taken so far.
-pub(super) struct Spending {
-    spool: Rc<File>,
-    spooled: u64,
-    limits: Limits,
-    content: u64,
-    metadata: u64,
-}
-
-impl Spending {
-    pub(super) fn new(spool: File, limits: Limits) -> Self {
-        Self { spool: Rc::new(spool), spooled: 0, limits, content: 0, metadata: 0 }
     }
 }
 
@@ -113,7 +86,7 @@ impl Reader<'_> {
             if extensions > MAX_EXTENSIONS {
                 return Err(invalid("a member has more than 1 MiB of extension headers"));
             }
-            self.spend_metadata(size)?;
+            self.spent.on_metadata(size)?;
             let mut body = Vec::new();
             self.copy(size, &mut body)?;
             self.skip_padding(size)?;
@@ -158,13 +131,13 @@ impl Reader<'_> {
         };
         if let Some(fresh) = &mut self.layer {
             if tree.white_out(&path, fresh)? {
-                return self.spend_metadata(NODE_COST);
+                return self.spent.on_metadata(NODE_COST + path.as_os_str().len() as u64);
             }
             fresh.add(&path);
         }
         let len = path.as_os_str().len().max(name.len()) as u64;
         let nodes = 1 + tree.insert(path, node)? as u64;
-        self.spend_metadata(nodes * (NODE_COST + len))
+        self.spent.on_metadata(nodes * (NODE_COST + len))
     }
 
     fn file(&mut self, header: &Header, records: &Records) -> io::Result<Kind> {
@@ -187,13 +160,7 @@ impl Reader<'_> {
         if total != stored {
             return Err(bad_map());
         }
-        self.spent.content = self.spent.content.saturating_add(size);
-        if self.spent.content > self.spent.limits.content {
-            return Err(invalid(format!(
-                "the files come to more than {} GiB",
-                self.spent.limits.content >> 30
-            )));
-        }
+        self.spent.on_content(size)?;
 
         let (spool, start) = (Rc::clone(&self.spent.spool), self.spent.spooled);
         self.copy(stored, &mut &*spool)?;
@@ -217,7 +184,7 @@ impl Reader<'_> {
         let mut extended = gnu.is_extended();
         while extended {
             let mut block = GnuExtSparseHeader::new();
-            self.spend_metadata(BLOCK)?;
+            self.spent.on_metadata(BLOCK)?;
             self.fill(block.as_mut_bytes())?;
             add(block.sparse())?;
             extended = block.is_extended();
@@ -248,21 +215,12 @@ impl Reader<'_> {
         };
         let mut extents = Vec::new();
         for _ in 0..number(self)? {
-            self.spend_metadata(size_of::<Extent>() as u64)?;
+            self.spent.on_metadata(size_of::<Extent>() as u64)?;
             extents.push(Extent { offset: number(self)?, len: number(self)? });
         }
         self.skip_padding(used)?;
         *stored = stored.checked_sub(used.next_multiple_of(BLOCK)).ok_or_else(bad_map)?;
         Ok((records.number("GNU.sparse.realsize")?.ok_or_else(bad_map)?, extents))
-    }
-
-    fn spend_metadata(&mut self, bytes: u64) -> io::Result<()> {
-        self.spent.metadata = self.spent.metadata.saturating_add(bytes);
-        if self.spent.metadata > self.spent.limits.metadata {
-            let limit = self.spent.limits.metadata >> 20;
-            return Err(invalid(format!("too many files: names and attributes take more than {limit} MiB")));
-        }
-        Ok(())
     }
 
     fn fill(&mut self, buffer: &mut [u8]) -> io::Result<()> {

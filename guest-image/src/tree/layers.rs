@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 
-use super::from_tar::Spending;
+use super::spending::Spending;
 use super::{Kind, Limits, MAX_PATH, Node, Tree};
 use crate::error::invalid;
 
@@ -21,9 +21,14 @@ pub(crate) struct Stack {
     spending: Spending,
 }
 
-/// The paths that the layer being applied has made, with their ancestors. Its whiteouts spare them.
+/// What the layer being applied has done so far.
 #[derive(Default)]
-pub(super) struct Fresh(HashSet<PathBuf>);
+pub(super) struct Fresh {
+    /// With their ancestors. Its whiteouts spare them.
+    made: HashSet<PathBuf>,
+    /// A repeat would hide nothing more, and would cost another walk.
+    whiteouts: HashSet<PathBuf>,
+}
 
 impl Stack {
     pub fn apply(&mut self, layer: &mut dyn Read) -> io::Result<()> {
@@ -37,7 +42,7 @@ impl Stack {
 
 impl Fresh {
     pub(super) fn add(&mut self, path: &Path) {
-        let _ = path.ancestors().all(|path| self.0.insert(path.to_owned()));
+        let _ = path.ancestors().all(|path| self.made.insert(path.to_owned()));
     }
 }
 
@@ -90,7 +95,7 @@ impl Tree {
     }
 
     /// If `path` is a whiteout, removes what it hides and says so.
-    pub(super) fn white_out(&mut self, path: &Path, fresh: &Fresh) -> io::Result<bool> {
+    pub(super) fn white_out(&mut self, path: &Path, fresh: &mut Fresh) -> io::Result<bool> {
         let (Some(dir), Some(name)) = (path.parent(), path.file_name().map(OsStr::as_bytes)) else {
             return Ok(false);
         };
@@ -100,10 +105,13 @@ impl Tree {
             Some(b"" | b"." | b"..") => return Err(invalid("the whiteout names no file")),
             Some(hidden) => (dir.join(OsStr::from_bytes(hidden)), false),
         };
+        if !fresh.whiteouts.insert(path.to_owned()) {
+            return Ok(true);
+        }
         let under =
             self.nodes.range(top.clone()..).map(|(path, _)| path).take_while(|path| path.starts_with(&top));
         let hidden: Vec<PathBuf> = under
-            .filter(|path| !(fresh.0.contains(*path) || (spare_top && **path == top)))
+            .filter(|path| !(fresh.made.contains(*path) || (spare_top && **path == top)))
             .cloned()
             .collect();
         hidden.iter().for_each(|path| drop(self.nodes.remove(path)));

@@ -8,6 +8,7 @@ mod from_tar;
 mod fuzzing;
 mod layers;
 mod pax;
+mod spending;
 mod to_tar;
 
 use std::collections::BTreeMap;
@@ -20,8 +21,8 @@ use std::rc::Rc;
 
 use crate::error::invalid;
 
-pub(crate) use from_tar::Limits;
 pub use fuzzing::fuzz_layers;
+pub(crate) use spending::Limits;
 
 // Linux's own limits.
 const MAX_PATH: usize = 4095;

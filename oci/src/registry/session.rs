@@ -72,6 +72,7 @@ impl Session {
             .user_agent(concat!("forkd/", env!("CARGO_PKG_VERSION")))
             .timeout_resolve(Some(STEP_TIMEOUT))
             .timeout_connect(Some(STEP_TIMEOUT))
+            .timeout_per_write(Some(LONG_TIMEOUT))
             .timeout_recv_response(Some(LONG_TIMEOUT))
             .timeout_recv_body(Some(LONG_TIMEOUT));
         if local {

@@ -165,7 +165,12 @@ fn every_form_on_disk_gives_the_same_root_and_damage_is_named() {
         (fs::read(&largest).unwrap(), forkd_image::Cache::open(&work.path().join("other")).unwrap());
     // The fifth byte of gzip is part of a time, which no checksum of its own covers.
     let altered = [&whole[..4], &[whole[4] ^ 1], &whole[5..]].concat();
-    for (bytes, cause) in [(&whole[..whole.len() / 2], "truncated"), (&altered, "does not match its digest")]
+    // Another archive, in a format whose decoder stops before its input does.
+    let mut other =
+        Command::new("sh").args(["-c", "tar c new | lz4"]).current_dir(&work).output().unwrap().stdout;
+    other.resize(whole.len(), 0);
+    let mismatch = "does not match its digest";
+    for (bytes, cause) in [(&whole[..whole.len() / 2], "truncated"), (&altered, mismatch), (&other, mismatch)]
     {
         fs::write(&largest, bytes).unwrap();
         assert_contains(&cache.container_root(&from, &|_| {}).unwrap_err().to_string(), cause);
