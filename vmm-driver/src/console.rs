@@ -56,7 +56,7 @@ impl Console {
 
     /// Records what comes from `output`, until it closes.
     pub(crate) async fn record(self, output: UnixStream) {
-        let Ok(output) = crate::driver::asynchronous(output) else { return };
+        let Ok(output) = crate::fd::asynchronous(output) else { return };
         while output.readable().await.is_ok() && self.take_from(&output) {
             tokio::task::yield_now().await;
         }

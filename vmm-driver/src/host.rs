@@ -68,7 +68,7 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
     let dirs = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
     let runnable =
         |file: &PathBuf| file.is_file() && nix::unistd::access(file, nix::unistd::AccessFlags::X_OK).is_ok();
-    dirs.map(|dir| dir.join(name)).find(runnable).and_then(|file| std::path::absolute(file).ok())
+    dirs.filter(|dir| dir.is_absolute()).map(|dir| dir.join(name)).find(runnable)
 }
 
 /// Whether KVM runs on the CPU's own virtualisation here, or why not.

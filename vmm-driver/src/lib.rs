@@ -9,6 +9,7 @@ mod console;
 mod driver;
 mod engine;
 mod error;
+mod fd;
 pub mod host;
 mod machine;
 mod memory;

@@ -15,6 +15,8 @@ use tokio::sync::oneshot;
 use super::channel::{ChannelState, Outcome};
 use super::rejoin::Rejoining;
 
+/// An agent also lists the jobs past its limit whose refusal it has yet to deliver.
+pub(super) const MOST_CLAIMED_JOBS: usize = 10 * MAX_JOBS;
 /// A guest that keeps talking and leaves this much unacknowledged is broken.
 const MAX_BACKLOG: usize = 512 << 20;
 const MAX_PROBLEMS: usize = 16;
@@ -230,7 +232,7 @@ impl Session {
     }
 
     fn welcome(&mut self, welcome: Welcome) -> Result<(), String> {
-        if welcome.jobs.len() > MAX_JOBS && (self.inherited.is_none() || self.rejoining.is_some()) {
+        if welcome.jobs.len() > MOST_CLAIMED_JOBS && (self.inherited.is_none() || self.rejoining.is_some()) {
             return Err(format!("it claims {} running jobs", welcome.jobs.len()));
         }
         if let Some(rejoining) = self.rejoining.take() {

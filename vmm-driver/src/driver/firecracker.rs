@@ -106,13 +106,17 @@ impl Driver for Firecracker {
         self.call("PUT", "/actions", json!({ "action_type": "InstanceStart" })).await
     }
 
-    async fn load(&mut self, device_state: &[u8], _: Option<UnixStream>) -> Result<()> {
+    async fn load(&mut self, device_state: &[u8], _: Option<UnixStream>, run: bool) -> Result<()> {
         let incoming = self.dir.join(INCOMING);
         own_files::write(&incoming, device_state).step("write the device state")?;
         let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
-        let load = json!({ "snapshot_path": INCOMING, "mem_backend": memory, "resume_vm": true });
+        let load = json!({ "snapshot_path": INCOMING, "mem_backend": memory, "resume_vm": run });
         self.call("PUT", "/snapshot/load", load).await?;
         std::fs::remove_file(incoming).step("remove the device state")
+    }
+
+    async fn start(&mut self) -> Result<()> {
+        self.call("PATCH", "/vm", json!({ "state": "Resumed" })).await
     }
 
     async fn take_over(&mut self) -> Result<bool> {
@@ -142,7 +146,7 @@ impl Driver for Firecracker {
         {
             tracing::warn!(%error, "the state could not be saved before resuming");
         }
-        self.call("PATCH", "/vm", json!({ "state": "Resumed" })).await
+        self.start().await
     }
 
     async fn save_devices(&mut self) -> Result<Vec<u8>> {
@@ -160,7 +164,7 @@ async fn connect(dir: &Path) -> io::Result<UnixStream> {
     if !socket.exists() {
         let events = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
         events.add_watch(&dir.join(OWN_DIR), AddWatchFlags::IN_CREATE)?;
-        let watch = crate::process::pidfd::watch(events.as_fd())?;
+        let watch = crate::fd::watch(events.as_fd())?;
         while !socket.exists() {
             watch.readable().await?.clear_ready();
             let _ = events.read_events();

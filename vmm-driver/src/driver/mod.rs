@@ -64,8 +64,10 @@ pub(crate) trait Driver: Send + Sync {
     async fn meet(&mut self) -> Result<()>;
     /// Takes the launched process to a booting guest.
     async fn boot(&mut self, plan: Plan<'_>) -> Result<()>;
-    /// Takes it to a guest that runs on from a snapshot.
-    async fn load(&mut self, device_state: &[u8], incoming: Option<UnixStream>) -> Result<()>;
+    /// Gives it the guest of a snapshot, which with `run` goes on at once.
+    async fn load(&mut self, device_state: &[u8], incoming: Option<UnixStream>, run: bool) -> Result<()>;
+    /// Lets a guest go on that was loaded without `run`.
+    async fn start(&mut self) -> Result<()>;
     /// Takes over from a client that may have died at any point, and says whether the guest runs.
     async fn take_over(&mut self) -> Result<bool>;
     /// Caps the bytes a second that the guest reads from its `roots` disks together.
@@ -92,12 +94,6 @@ pub(crate) fn attach(vmm: Vmm, dir: &Path, keepsakes: Vec<OwnedFd>) -> Result<(B
         Vmm::Firecracker => Ok(firecracker::attach(dir)),
         Vmm::Qemu => qemu::attach(dir, keepsakes),
     }
-}
-
-pub(crate) fn asynchronous(socket: impl Into<std::os::unix::net::UnixStream>) -> std::io::Result<UnixStream> {
-    let socket = socket.into();
-    socket.set_nonblocking(true)?;
-    UnixStream::from_std(socket)
 }
 
 fn guest_mac() -> String {

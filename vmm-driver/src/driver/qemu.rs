@@ -13,12 +13,12 @@ use tokio::net::UnixStream;
 
 use super::qmp::Qmp;
 use super::{
-    Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, asynchronous, disk_name, guest_mac,
-    own_files,
+    Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, disk_name, guest_mac, own_files,
 };
 use crate::agent::Dialer;
 use crate::engine::series;
 use crate::error::Step;
+use crate::fd::asynchronous;
 use crate::process::{FIRMWARE_DIR, TAP_DESCRIPTOR};
 use crate::{Accelerator, Result, host};
 
@@ -88,7 +88,7 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
     let emulated = plan.engine.accelerator == Accelerator::Tcg;
     let booting = matches!(plan.origin, Origin::Boot { .. });
     let size = plan.shape.memory_bytes >> 20;
-    let mut args: Vec<String> = ["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into();
+    let mut args: Vec<String> = ["-nodefaults", "-no-user-config", "-no-reboot", "-S"].map(Into::into).into();
     let mut add = |option: &str, value: &str| args.extend([option.to_owned(), value.to_owned()]);
 
     add(
@@ -167,15 +167,19 @@ impl Driver for Qemu {
     }
 
     async fn boot(&mut self, _: Plan<'_>) -> Result<()> {
-        self.load(&[], None).await
+        self.load(&[], None, true).await
     }
 
-    async fn load(&mut self, device_state: &[u8], incoming: Option<UnixStream>) -> Result<()> {
+    async fn load(&mut self, device_state: &[u8], incoming: Option<UnixStream>, run: bool) -> Result<()> {
         if let Some(mut incoming) = incoming {
             incoming.write_all(device_state).await.step("send QEMU the device state")?;
         }
         self.meet().await?;
-        self.qmp.await_start().await
+        if run { self.start().await } else { Ok(()) }
+    }
+
+    async fn start(&mut self) -> Result<()> {
+        self.qmp.start().await
     }
 
     async fn take_over(&mut self) -> Result<bool> {

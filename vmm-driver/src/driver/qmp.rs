@@ -44,10 +44,11 @@ impl Qmp {
         Ok(self.execute("query-status", json!({})).await?["running"] == true)
     }
 
-    /// Waits until the guest first runs.
-    pub(super) async fn await_start(&mut self) -> Result<()> {
-        // QEMU can send the event between working out the status and replying with it.
-        if !self.is_running().await? && !self.resumed {
+    /// Lets the guest run for the first time, and waits until it does.
+    pub(super) async fn start(&mut self) -> Result<()> {
+        // The event comes before the reply, unless the device state is still being loaded.
+        self.execute("cont", json!({})).await?;
+        if !self.resumed {
             self.next(|message| message["event"] == "RESUME").await?;
         }
         Ok(())
@@ -75,13 +76,15 @@ impl Qmp {
 mod tests {
     use super::*;
 
-    /// A real QEMU sends this order only once in thousands of starts.
+    /// Which order a real QEMU sends is a matter of timing.
     #[tokio::test]
-    async fn a_start_that_overtakes_the_status_is_seen() {
-        let (near, mut far) = UnixStream::pair().unwrap();
-        let said = "{\"event\": \"RESUME\"}\n{\"id\": 1, \"return\": {\"running\": false}}\n";
-        far.write_all(said.as_bytes()).await.unwrap();
-        far.shutdown().await.unwrap();
-        assert!(Qmp { last_id: 0, ..Qmp::new(near) }.await_start().await.is_ok());
+    async fn a_start_is_seen_before_or_after_its_reply() {
+        let (event, reply) = ("{\"event\": \"RESUME\"}\n", "{\"id\": 1, \"return\": {}}\n");
+        for (said, started) in [([event, reply], true), ([reply, event], true), ([reply, ""], false)] {
+            let (near, mut far) = UnixStream::pair().unwrap();
+            far.write_all(said.concat().as_bytes()).await.unwrap();
+            far.shutdown().await.unwrap();
+            assert_eq!(Qmp { last_id: 0, ..Qmp::new(near) }.start().await.is_ok(), started);
+        }
     }
 }

@@ -106,7 +106,7 @@ impl Vm {
         self.turn(&mut control, paused).await
     }
 
-    /// Comes before every pause, since any pause may be captured.
+    /// Comes before every pause of a restored machine, since any may be captured.
     async fn take_leave(&self, control: &Control) {
         if !control.paused {
             let _ = timeout(FAREWELL_PATIENCE, self.agent.say_farewell()).await;

@@ -65,19 +65,16 @@ fn memory_and_roots(memory: &Path, writable: bool, roots: &[PathBuf]) -> Vec<Len
     std::iter::once(lent(driver::MEMORY, memory, writable)).chain(roots).collect()
 }
 
-fn snapshot_plan<'a>(site: &'a Site, shape: Shape, roots: &[PathBuf]) -> Plan<'a> {
-    Plan { engine: &site.engine, shape, roots: roots.len(), origin: Origin::Snapshot }
-}
-
-/// [`Vm::restore`] in two steps, so that the first can be taken before the guest is needed.
+/// [`Vm::restore`] in steps, so that all but the last can be taken before the guest is needed.
 pub struct Standby {
     vm: Arc<Vm>,
     incoming: Option<UnixStream>,
     is_new: bool,
+    is_loaded: bool,
 }
 
 impl Standby {
-    /// The files are as in [`RestoreFiles`]. The tenancy's name is not used.
+    /// The files are as in [`RestoreFiles`].
     pub async fn launch(
         site: &Site,
         shape: Shape,
@@ -85,12 +82,13 @@ impl Standby {
         roots: &[PathBuf],
         tenancy: Tenancy,
     ) -> Result<Self> {
-        let (plan, is_new) = (snapshot_plan(site, shape, roots), tenancy.session.is_none());
+        let plan = Plan { engine: &site.engine, shape, roots: roots.len(), origin: Origin::Snapshot };
+        let is_new = tenancy.session.is_none();
         let (vm, incoming) = Vm::launch(site, plan, memory_and_roots(memory, false, roots), tenancy).await?;
-        Ok(Self { vm: Arc::new(vm), incoming, is_new })
+        Ok(Self { vm: Arc::new(vm), incoming, is_new, is_loaded: false })
     }
 
-    /// It has no guest until [`Self::restore`] has returned.
+    /// No guest runs in it until [`Self::restore`].
     pub fn vm(&self) -> &Arc<Vm> {
         &self.vm
     }
@@ -100,10 +98,20 @@ impl Standby {
         self.vm.ask(self.vm.control.lock().await.driver.meet()).await
     }
 
-    /// `name` is the guest's host name.
+    /// Loads the guest, and leaves it stopped. On Firecracker its monotonic clock counts from here.
+    pub async fn preload(&mut self, device_state: &[u8]) -> Result<()> {
+        self.is_loaded = true;
+        self.vm.ask(self.vm.control.lock().await.driver.load(device_state, self.incoming.take(), false)).await
+    }
+
+    /// Lets the guest run, with `name` as its host name.
     pub async fn restore(self, name: &str, device_state: &[u8]) -> Result<()> {
-        self.vm.agent.set_hostname(name);
-        self.vm.load(device_state, self.incoming, self.is_new).await
+        let Self { vm, incoming, is_new, is_loaded } = self;
+        vm.agent.set_hostname(name);
+        let driver = &mut vm.control.lock().await.driver;
+        vm.ask(if is_loaded { driver.start() } else { driver.load(device_state, incoming, true) }).await?;
+        vm.agent.hold(!is_new);
+        Ok(())
     }
 }
 
@@ -132,16 +140,11 @@ impl Vm {
         files: RestoreFiles<'_>,
         tenancy: Tenancy,
     ) -> Result<Self> {
-        let (plan, is_new) = (snapshot_plan(site, shape, files.roots), tenancy.session.is_none());
-        let (vm, incoming) =
-            Self::launch(site, plan, memory_and_roots(files.memory, false, files.roots), tenancy).await?;
-        vm.load(files.device_state, incoming, is_new).await.map(|()| vm)
-    }
-
-    async fn load(&self, device_state: &[u8], incoming: Option<UnixStream>, is_new: bool) -> Result<()> {
-        self.ask(self.control.lock().await.driver.load(device_state, incoming)).await?;
-        self.agent.hold(!is_new);
-        Ok(())
+        let name = tenancy.name.clone();
+        let standby = Standby::launch(site, shape, files.memory, files.roots, tenancy).await?;
+        let vm = standby.vm.clone();
+        standby.restore(&name, files.device_state).await?;
+        Ok(Arc::into_inner(vm).expect("the standby is gone"))
     }
 
     /// Gives a process that has no guest yet, and where its device state is to be written.

@@ -78,8 +78,14 @@ impl Runtime {
         // Jobs that a fork would inherit must not run before it exists, and an older agent would run its hooks.
         if !order.spare || image.stored.running_jobs || image.stored.machine.protocol < SPARES_SINCE {
             if let Machine::Launched(standby) = &mut made.machine {
-                let outcome =
-                    self.in_time(Some(slot), unwanted, async { Ok(standby.warm_up().await?) }).await;
+                let get_ready = async {
+                    // The guest's clock may run from the load, which must not eat into a job's time.
+                    if order.spare || image.stored.running_jobs {
+                        return Ok(standby.warm_up().await?);
+                    }
+                    Ok(standby.preload(&image.files(self).await?.device_state).await?)
+                };
+                let outcome = self.in_time(Some(slot), unwanted, get_ready).await;
                 made.vm().stop_on(outcome).await?;
             }
             return Ok(made);

@@ -1,6 +1,6 @@
 //! VMMs that wait for forks.
 //!
-//! A *standby* is a jailed process with no guest yet; the snapshots forked most recently have one each.
+//! A *standby* is a jailed process whose guest has not run yet; the snapshots forked last have one each.
 //! A *spare* has been restored and has rehearsed; a snapshot has as many as `spares` asks for.
 
 mod making;
@@ -43,6 +43,8 @@ struct Order {
     image: Arc<Image>,
     restraints: Restraints,
     spare: bool,
+    /// The memory that it would claim as a sandbox.
+    claim: u64,
 }
 
 struct Item {

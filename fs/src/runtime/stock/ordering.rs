@@ -63,13 +63,12 @@ impl Runtime {
             let (mut all, mut own) = (asked, asked);
             for Item { order, .. } in self.stock.items.borrow().iter() {
                 if order.spare && order.snapshot.id != snapshot.id {
-                    let bytes = order
-                        .image
-                        .chain
-                        .memory_bytes()
-                        .min(order.restraints.memory_bytes.unwrap_or(u64::MAX));
-                    all = all.plus(bytes);
-                    own = if order.snapshot.ownership.lock().uid == owner { own.plus(bytes) } else { own };
+                    all = all.plus(order.claim);
+                    own = if order.snapshot.ownership.lock().uid == owner {
+                        own.plus(order.claim)
+                    } else {
+                        own
+                    };
                 }
             }
             self.check_shares(&self.family.lock(), owner, own, all).map_err(|error| Error {
@@ -160,7 +159,7 @@ impl Runtime {
             };
             let count = if spares == 0 { 1 } else { (0..spares).take_while(|_| fits()).count() };
             orders.push((
-                Order { snapshot, image, restraints: settings.bounds.host, spare: spares > 0 },
+                Order { snapshot, image, restraints: settings.bounds.host, spare: spares > 0, claim: each },
                 count,
             ));
         }

@@ -84,10 +84,10 @@ impl Host {
 
     /// Links a namespace to the host. The far end is left down, so nothing passes yet.
     pub fn add_link(self: &Arc<Self>, namespace: BorrowedFd) -> io::Result<Link> {
-        let owner = self.owner.read();
+        let (socket, owner) = (Socket::route()?, self.owner.read());
         forwarding::enable(&owner.as_ref().ok_or_else(closed)?.lock())?;
         let link = Link { host: self.clone(), number: self.take_number()? };
-        let (socket, name) = (Socket::route()?, self.block.link(link.number));
+        let name = self.block.link(link.number);
         let made =
             socket.add_veth(&End { name: &name, mac: HOST_MAC }, self.block.group(), &UPLINK, namespace);
         // Dropping `link` takes the lock too.

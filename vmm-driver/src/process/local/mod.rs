@@ -61,6 +61,8 @@ struct Shared {
 struct Known {
     outfit: Outfit,
     abilities: Abilities,
+    /// Why the VMM would not start even without a jail. Then the rest says nothing of this host.
+    fault: Option<String>,
 }
 
 /// A process that has just started.
@@ -135,12 +137,16 @@ impl Launcher for LocalLauncher {
 impl Shared {
     fn know(&self, engine: &Engine) -> Arc<Known> {
         let mut known = self.known.lock();
-        let entry = known.entry((engine.program.clone(), engine.version.clone()));
-        entry.or_insert_with(|| Arc::new(self.probe(engine))).clone()
+        let key = (engine.program.clone(), engine.version.clone());
+        known.retain(|_, known| known.fault.is_none());
+        known.entry(key).or_insert_with(|| Arc::new(self.probe(engine))).clone()
     }
 
     fn start(self: Arc<Self>, mut launch: Launch, console: Console) -> Result<Process, Failure> {
         let known = self.know(&launch.engine);
+        if let Some(why) = &known.fault {
+            return Err(Failure { errno: libc::EIO, message: format!("no VMM can start: {why}") });
+        }
         known.abilities.check(&launch.restraints)?;
         if let Some(why) = known.abilities.card_obstacle.as_ref().filter(|_| launch.tap) {
             let message = format!("the snapshot has a network card, which cannot be had here: {why}");

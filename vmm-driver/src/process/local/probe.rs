@@ -30,6 +30,9 @@ impl Shared {
                     (Isolation::None, Some(why), Some("VMMs get no network namespace".into()))
                 }
             };
+        let unjailed = Jail { isolation, bare: self.bare, outfit: &outfit };
+        let fault =
+            (isolation == Isolation::None).then(|| self.rehearse(unjailed, engine, false).err()).flatten();
         let network_obstacle = Gateway::check().err().or_else(|| card_obstacle.clone());
         let [memory_obstacle, cpu_obstacle] = self.cgroup.obstacles();
         let abilities = Abilities {
@@ -40,7 +43,7 @@ impl Shared {
             memory_obstacle,
             cpu_obstacle,
         };
-        Known { outfit, abilities }
+        Known { outfit, abilities, fault }
     }
 
     fn rehearse(&self, jail: Jail<'_>, engine: &Engine, tap: bool) -> Result<(), String> {
@@ -67,7 +70,7 @@ impl Shared {
         let _ = child.output.read_to_string(&mut said);
         match status::reap(child.pid) {
             how if how == "exited with status 0" => Ok(()),
-            how => Err(format!("{} {how} in the jail: {}", engine.vmm, said.trim())),
+            how => Err(format!("{} {how} in a trial run: {}", engine.vmm, said.trim())),
         }
     }
 }
