@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use forkd_fs::Status;
+use nix::errno::Errno;
 use serde_json::Value;
 
 pub fn default_root() -> PathBuf {
@@ -25,18 +26,8 @@ impl Tree {
     }
 
     pub fn at(root: &Path) -> Result<Self> {
-        let text = fs::read(root.join(".status")).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                anyhow!("no tree is mounted at {root:?}; run `forkd mount`, or set FORKD_ROOT")
-            }
-            io::ErrorKind::NotConnected => {
-                anyhow!("the daemon of {root:?} has died; run `forkd mount` again")
-            }
-            io::ErrorKind::PermissionDenied => {
-                anyhow!("{root:?} belongs to another user; set FORKD_ROOT to your own")
-            }
-            _ => anyhow!("cannot read the tree at {root:?}: {error}"),
-        })?;
+        let text = fs::read(root.join(".status"))
+            .map_err(|error| anyhow!(forkd_fs::mounts::why_unreadable(root, errno_of(&error))))?;
         let status =
             serde_json::from_slice(&text).with_context(|| format!("{root:?} is not a tree of this forkd"))?;
         Ok(Self { root: std::path::absolute(root)?, status })
@@ -80,6 +71,10 @@ impl Tree {
     }
 }
 
+fn errno_of(error: &io::Error) -> Errno {
+    error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
+}
+
 /// A user's name, or else number.
 pub fn user_name(uid: u32) -> String {
     nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
@@ -105,6 +100,11 @@ impl Dir {
     /// Turns an errno into what `error` says of it, or `.error` to someone who may not read that.
     fn explained<T>(&self, result: io::Result<T>) -> Result<T> {
         result.map_err(|error| {
+            // Nothing is noted of these, so the last line would be about something else.
+            if matches!(errno_of(&error), Errno::ESTALE | Errno::ENOTCONN | Errno::EINTR) || !self.0.exists()
+            {
+                return anyhow!("{}: {error}", self.0.display());
+            }
             let mut logs =
                 [self.0.join("error")].into_iter().chain(self.0.ancestors().map(|dir| dir.join(".error")));
             let log = logs.find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();

@@ -12,6 +12,7 @@ mod mount;
 mod progress;
 mod quickstart;
 mod transfer;
+mod umount;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -37,7 +38,7 @@ enum Command {
     /// Mount the tree and start its daemon
     Mount(mount::MountArgs),
     /// Unmount the tree, and stop or keep its sandboxes
-    Umount(mount::UmountArgs),
+    Umount(umount::Args),
     /// Boot a guest, prepare it and keep it as a snapshot
     Bake(Box<bake::Args>),
     #[command(flatten)]
@@ -70,7 +71,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Quickstart => quickstart::run(),
         Command::Mount(args) => mount::mount(&args, &std::env::args_os().skip(2).collect::<Vec<_>>()),
-        Command::Umount(args) => mount::umount(&args),
+        Command::Umount(args) => umount::run(&args),
         Command::Bake(args) => bake::run(&args),
         Command::Transfer(command) => transfer::run(command),
         Command::Ls(args) => list::run(&args),

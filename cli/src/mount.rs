@@ -1,14 +1,12 @@
-//! `forkd mount` and `forkd umount`.
+//! `forkd mount`.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::fs;
+use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,7 +14,6 @@ use clap::ValueEnum;
 use forkd_fs::{Limits, daemon, mounts, units};
 use forkd_image::Cache;
 use forkd_store::Store;
-use forkd_vmm::process::PidFd;
 use forkd_vmm::{Accelerator, Engine, Vmm};
 
 use crate::client::{Tree, default_root};
@@ -90,18 +87,6 @@ fn patience(text: &str) -> Result<Duration> {
     Ok(units::parse_duration(text)?.unwrap_or(Duration::from_secs(u32::MAX.into())))
 }
 
-#[derive(clap::Args)]
-pub struct UmountArgs {
-    /// The tree [default: $FORKD_ROOT, or /forkd]
-    dir: Option<PathBuf>,
-    /// Leave the sandboxes running, for the next mount to adopt
-    #[arg(long)]
-    keep: bool,
-    /// The store, if the daemon has gone and left sandboxes [default: as for mount]
-    #[arg(long, value_name = "DIR", env = "FORKD_STORE")]
-    store: Option<PathBuf>,
-}
-
 pub fn default_store() -> Result<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let system = || nix::unistd::geteuid().is_root().then(|| "/var/lib/forkd".into());
@@ -147,6 +132,11 @@ fn prepare_mountpoint(dir: &Path, store: &Path) -> Result<PathBuf> {
     Ok(dir.canonicalize()?)
 }
 
+/// `path` need not exist. `dir` is a real path.
+fn is_inside(path: &Path, dir: &Path) -> bool {
+    path.ancestors().find_map(|path| path.canonicalize().ok()).is_some_and(|real| real.starts_with(dir))
+}
+
 /// `written` is what `args` was parsed from, for the daemon to parse again.
 pub fn mount(args: &MountArgs, written: &[OsString]) -> Result<()> {
     let outcome = start(args, written);
@@ -164,7 +154,7 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
     let engine = select_engine(args.vmm)?;
     let store = std::path::absolute(args.store.clone().map_or_else(default_store, Ok)?)?;
     let mountpoint = prepare_mountpoint(&args.dir.clone().unwrap_or_else(default_root), &store)?;
-    ensure!(!store.starts_with(&mountpoint), "the store {store:?} cannot be inside the tree");
+    ensure!(!is_inside(&store, &mountpoint), "the store {store:?} cannot be inside the tree");
     let store = Store::open(&store)?;
     if engine.accelerator == Accelerator::Tcg {
         eprintln!("forkd: there is no hardware KVM here, so {}", Engine::EMULATION_WARNING);
@@ -191,7 +181,7 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
 
     let audit_log =
         std::path::absolute(args.audit_log.clone().unwrap_or_else(|| store.dir().join(AUDIT_LOG)))?;
-    ensure!(!audit_log.starts_with(&mountpoint), "the audit log {audit_log:?} cannot be inside the tree");
+    ensure!(!is_inside(&audit_log, &mountpoint), "the audit log {audit_log:?} cannot be inside the tree");
     log_to_stderr();
     std::env::set_current_dir("/")?;
     let keeper = std::env::current_exe()?;
@@ -225,20 +215,7 @@ fn detach(arguments: impl Iterator<Item = OsString>, store: &Store) -> Result<()
     let log = store.dir().join(LOG);
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["mount", "--foreground", "--detached"]).args(arguments);
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(File::options().append(true).create(true).mode(0o600).open(&log)?);
-    // SAFETY: both calls are async-signal-safe, and close nothing before the exec.
-    unsafe {
-        command.pre_exec(|| {
-            // A pipe or lock inherited from the caller would otherwise stay open for good.
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            Ok(nix::unistd::setsid().map(drop)?)
-        });
-    }
-    let mut daemon = command.spawn().context("cannot start the daemon")?;
-    let said = daemon.stdout.take().and_then(|output| BufReader::new(output).lines().next()?.ok());
+    let (mut daemon, said) = daemon::spawn_detached(&mut command, &log).context("cannot start the daemon")?;
     if said.as_deref() != Some(READY) {
         daemon.wait()?;
         bail!(said.unwrap_or_else(|| format!("the daemon ended before the tree was ready; see {log:?}")));
@@ -262,37 +239,4 @@ pub fn keeper(store: &Path, run_dir: &Path) -> Result<()> {
     // The daemon reads the reason for a failed start from stdout.
     Ok(forkd_fs::keeper::serve(store, run_dir)
         .inspect_err(|error| drop(writeln!(std::io::stdout(), "{error}")))?)
-}
-
-pub fn umount(args: &UmountArgs) -> Result<()> {
-    let dir = args.dir.clone().unwrap_or_else(default_root);
-    let stale = mounts::is_stale(&dir);
-    if stale {
-        mounts::detach(&dir)?;
-    }
-    let tree = match Tree::at(&dir) {
-        Ok(tree) => tree,
-        Err(absent) => {
-            let store = args.store.clone().map_or_else(default_store, Ok)?;
-            let stopped = match (dir.canonicalize(), store.canonicalize()) {
-                (Ok(dir), Ok(store)) if !args.keep => daemon::stop_kept(&store, &dir)?,
-                _ => false,
-            };
-            return if stale || stopped { Ok(()) } else { Err(absent) };
-        }
-    };
-    tree.require_operator("unmount it")?;
-    let status = tree.status;
-    let daemon = PidFd::open(status.pid)
-        .with_context(|| format!("cannot reach the daemon, process {}", status.pid))?;
-    // In a container, or from a copy of `.status`, that number is some other process.
-    let command_line = fs::read(format!("/proc/{}/cmdline", status.pid)).unwrap_or_default();
-    let is_daemon = command_line.split(|byte| *byte == 0).nth(1) == Some(b"mount") && status.run_dir.exists();
-    ensure!(
-        is_daemon,
-        "process {} is not the daemon of {dir:?}; unmount it from where it was mounted",
-        status.pid
-    );
-    daemon.signal(if args.keep { daemon::KEEP_SIGNAL } else { libc::SIGTERM });
-    Ok(tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(daemon.ended())?)
 }

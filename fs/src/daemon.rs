@@ -1,9 +1,12 @@
 //! The daemon's life: claim the store, find or start the keeper, serve the tree, and end.
 
 use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
 
 use forkd_store::Store;
 use forkd_vmm::Engine;
@@ -153,4 +156,22 @@ fn remove_scratch(store: &Path) {
     for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(SCRATCH_PREFIX)) {
         let _ = fs::remove_file(entry.path());
     }
+}
+
+/// Starts a process that outlives this one, in a session of its own, and gives it with the first line
+/// of its stdout. Its stderr is added to `log`.
+pub fn spawn_detached(command: &mut Command, log: &Path) -> io::Result<(Child, Option<String>)> {
+    let log = File::options().append(true).create(true).mode(0o600).open(log)?;
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
+    // SAFETY: both calls are async-signal-safe, and close nothing before the exec.
+    unsafe {
+        command.pre_exec(|| {
+            // A pipe or lock inherited from the caller would otherwise stay open for good.
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            Ok(nix::unistd::setsid().map(drop)?)
+        });
+    }
+    let mut child = command.spawn()?;
+    let said = child.stdout.take().and_then(|output| BufReader::new(output).lines().next()?.ok());
+    Ok((child, said))
 }

@@ -31,7 +31,7 @@ impl Error {
         error!(ESTALE, "it has been removed")
     }
 
-    pub(crate) fn io(step: impl Display, cause: impl Into<std::io::Error>) -> Self {
+    pub fn io(step: impl Display, cause: impl Into<std::io::Error>) -> Self {
         let cause = cause.into();
         Self {
             errno: cause.raw_os_error().map_or(Errno::EIO, Errno::from_raw),

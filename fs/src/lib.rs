@@ -1,6 +1,6 @@
 //! The forkd daemon.
 //!
-//! - `runtime` owns snapshots, sandboxes and jobs, and knows no paths.
+//! - `runtime` owns snapshots, sandboxes and jobs.
 //! - `tree` gives them names and files, and knows no FUSE.
 //! - `fuse` translates, and holds no sandbox logic.
 //! - [`keeper`] is the second process: it starts VMMs and serves their memory.

@@ -92,3 +92,19 @@ pub(crate) fn attributes(ino: INodeNo, kind: FileType, perm: u16, size: u64, tim
         flags: 0,
     }
 }
+
+/// Why the files at the top of a tree cannot be read, and what to do about it.
+pub fn why_unreadable(root: &Path, errno: Errno) -> String {
+    match errno {
+        Errno::ENOENT => format!("no tree is mounted at {root:?}; run `forkd mount`, or set FORKD_ROOT"),
+        Errno::ENOTCONN | Errno::ECONNABORTED => {
+            format!("the daemon of {root:?} has died; run `forkd mount` again")
+        }
+        Errno::EACCES => {
+            format!(
+                "{root:?} belongs to another user, who has not mounted it with --group; set FORKD_ROOT to your own"
+            )
+        }
+        _ => format!("cannot read the tree at {root:?}: {}", errno.desc()),
+    }
+}

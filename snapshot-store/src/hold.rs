@@ -11,8 +11,12 @@ impl Store {
     /// restart. The caller must have the layer open.
     pub fn hold(&self, holder: &Name, layer: &Digest) -> Result<()> {
         let (path, _tags) = (self.hold_path(holder), self.lock_tags()?);
-        let _ = fs::remove_file(&path);
-        let made = symlink(layer.to_string(), &path).and_then(|()| files::sync_dir(&self.holds_dir()));
+        // No holder can have this name.
+        let new = self.holds_dir().join(".new");
+        let _ = fs::remove_file(&new);
+        let made = symlink(layer.to_string(), &new)
+            .and_then(|()| fs::rename(&new, &path))
+            .and_then(|()| files::sync_dir(&self.holds_dir()));
         made.map_err(Object::Path(path).cannot("write"))
     }
 

@@ -1,4 +1,4 @@
-//! Tags: the only files in the store that change.
+//! Tags: names for layers. Unlike layers and blobs, they change.
 
 use std::fs;
 use std::io::{self, Write};

@@ -16,10 +16,6 @@ pub(crate) fn invalid(message: impl Display) -> Error {
     error(Errno::EINVAL, message)
 }
 
-pub(crate) fn from_io(step: impl Display, cause: &io::Error) -> Error {
-    error(cause.raw_os_error().map_or(Errno::EIO, Errno::from_raw), format_args!("cannot {step}: {cause}"))
-}
-
 /// Why a gateway did not start, or could not go on.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {

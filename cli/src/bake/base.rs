@@ -1,27 +1,28 @@
 //! Baking a base snapshot, from a cold boot.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use forkd_fs::{Status, Stored, blob_role};
 use forkd_image::Cache;
 use forkd_oci::Defaults;
 use forkd_store::{LayerWriter, Store};
 use forkd_vmm::net::Policy;
 use forkd_vmm::process::Restraints;
-use forkd_vmm::wire::{ByteBuf, ImageConfig, JobSpec, Lane, Program, Request};
-use forkd_vmm::{BootFiles, Channel, ChannelEvent, Machine, Outcome, Shape, Tenancy, Vm};
+use forkd_vmm::wire::{ByteBuf, ImageConfig};
+use forkd_vmm::{BootFiles, Machine, Shape, Tenancy};
 use nix::unistd::{Whence, lseek};
 use tokio::runtime::Runtime;
 
 use super::Args;
+use super::booted::Guest;
 use super::guest_files::ByAgent;
-use super::prepare::{self, TICK, Task, Workbench};
+use super::prepare;
 use crate::direct::{self, Scratch};
 use crate::progress::step;
 
@@ -37,12 +38,6 @@ struct Oven<'a> {
     roots: Vec<PathBuf>,
     /// The settings of the container image, if the root is one.
     image: Defaults,
-}
-
-struct Guest<'a> {
-    executor: &'a Runtime,
-    vm: Vm,
-    memory: Scratch,
 }
 
 pub(super) fn bake(status: &Status, args: &Args) -> Result<()> {
@@ -179,8 +174,7 @@ impl Oven<'_> {
         self.args.copies()?.iter().try_for_each(|copy| copy.run(&files))?;
         prepare::run_commands(&guest, self.args)?;
         step("Adding the changes to the root image", |_| {
-            let channel = guest.vm.agent().start(direct::job(Program::ExportChanges));
-            let mut archive = JobOutput { executor: &self.executor, channel, unread: io::Cursor::default() };
+            let mut archive = guest.changes();
             let layer = cache.layer_from(&mut archive)?;
             io::copy(&mut archive, &mut io::sink())?;
             std::fs::set_permissions(&layer, std::fs::Permissions::from_mode(0o444))?;
@@ -222,97 +216,5 @@ fn copy_sparse(memory: &File, layer: &mut LayerWriter) -> Result<()> {
         let count = memory.read_at(&mut buffer, start).context("cannot read the guest's memory")?;
         layer.put(start, &buffer[..count])?;
         offset = (start + count as u64).cast_signed();
-    }
-}
-
-impl Guest<'_> {
-    fn configure(&self, config: ImageConfig) -> Result<()> {
-        self.executor.block_on(self.vm.agent().request(Request::Configure(config)))?;
-        Ok(())
-    }
-
-    /// Runs one job of each kind, so that every fork finds the shell in memory and the interpreter
-    /// started. An image may lack either, but its user and directory must exist.
-    fn rehearse(&self) -> Result<()> {
-        for program in [Program::Script(ByteBuf::from(":")), Program::Eval(ByteBuf::from("0"))] {
-            let channel = self.vm.agent().start(direct::job(program));
-            if let (Outcome::Exit { status: 125, .. }, [_, complaint]) =
-                self.executor.block_on(channel.output(4096))?
-            {
-                let complaint = String::from_utf8_lossy(&complaint);
-                bail!(
-                    "no job can start in this image: {}",
-                    forkd_fs::one_line(complaint.trim().trim_start_matches("forkd: "))
-                );
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Workbench for Guest<'_> {
-    fn pid(&self) -> Result<u32> {
-        Ok(self.vm.pid())
-    }
-
-    fn perform(&self, task: Task<'_>, let_go: &mut dyn FnMut() -> bool) -> Result<u8> {
-        let job = match task {
-            Task::Eval(code) => direct::job(Program::Eval(ByteBuf::from(code))),
-            Task::Command { arguments, as_root } => JobSpec {
-                user: as_root.then(|| "0:0".into()),
-                ..direct::job(Program::Command(arguments.into_iter().map(ByteBuf::from).collect()))
-            },
-        };
-        let channel = self.vm.agent().start(job);
-        self.executor.block_on(async {
-            let mut ticks = tokio::time::interval(TICK);
-            loop {
-                tokio::select! {
-                    event = channel.next() => match event? {
-                        ChannelEvent::Data(lane, bytes) => {
-                            let _ = io::stderr().write_all(&bytes);
-                            channel.consumed(lane, u64::MAX);
-                        }
-                        ChannelEvent::Finished(Outcome::Exit { status, .. }) => return Ok(status),
-                        other => bail!("the guest answered with {other:?}"),
-                    },
-                    _ = ticks.tick() => if let_go() { channel.signal(libc::SIGURG) },
-                }
-            }
-        })
-    }
-}
-
-impl Drop for Guest<'_> {
-    fn drop(&mut self) {
-        self.executor.block_on(self.vm.stop("the bake is over"));
-    }
-}
-
-/// A job's stdout. It ends with an error unless the job succeeds.
-struct JobOutput<'a> {
-    executor: &'a Runtime,
-    channel: Channel,
-    unread: io::Cursor<Vec<u8>>,
-}
-
-impl Read for JobOutput<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.unread.position() == self.unread.get_ref().len() as u64 {
-            match self.executor.block_on(self.channel.next()).map_err(io::Error::other)? {
-                ChannelEvent::Data(lane, bytes) => {
-                    self.channel.consumed(lane, u64::MAX);
-                    match lane {
-                        Lane::Stdout => self.unread = io::Cursor::new(bytes),
-                        Lane::Stderr => io::stderr().write_all(&bytes)?,
-                    }
-                }
-                ChannelEvent::Finished(Outcome::Exit { status: 0, .. }) => return Ok(0),
-                other => {
-                    return Err(io::Error::other(format!("the guest could not send its changes: {other:?}")));
-                }
-            }
-        }
-        self.unread.read(buffer)
     }
 }

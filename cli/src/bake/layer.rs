@@ -53,7 +53,9 @@ fn replace(tree: &Tree, sandbox: &Dir, args: &Args) -> Result<()> {
     let passing = format!("baking-{}", std::process::id());
     sandbox.ctl(&format!("net none\nbranch {passing}"))?;
     let (branch, store) = (tree.snapshot(&passing)?, Store::open(&tree.status.store)?);
-    let tag = store.tag(&passing.parse()?)?.context("the branch was removed")?;
+    let mut tag = store.tag(&passing.parse()?)?.context("the branch was removed")?;
+    // A branch is private, but the name keeps its rights.
+    tag.meta["ownership"] = serde_json::Value::Null;
     // If this process is killed, the daemon drops the name.
     branch.ctl("expire 1m")?;
     let replaced = args.publish(&store, tag.layer, tag.meta);

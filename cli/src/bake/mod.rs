@@ -1,6 +1,7 @@
 //! `forkd bake`: boot, prepare, snapshot. The tag is made last, so a failed bake leaves none.
 
 mod base;
+mod booted;
 mod copy;
 mod guest_files;
 mod layer;

@@ -20,7 +20,11 @@ const PART_TYPE: &str = "application/vnd.forkd.snapshot.part.v1+zstd";
 /// In the store: finished downloads, and the descriptor that each part last travelled under.
 const TRANSFERS: &str = "transfers";
 
-struct Transfers(PathBuf);
+struct Transfers {
+    dir: PathBuf,
+    /// Keeps `gc` away.
+    _lock: File,
+}
 
 impl Transfers {
     fn open(store: &Store) -> Result<Self> {
@@ -30,28 +34,33 @@ impl Transfers {
             .mode(0o700)
             .create(&dir)
             .with_context(|| format!("cannot make {dir:?}"))?;
-        Ok(Self(dir))
+        let lock = File::open(&dir)?;
+        lock.lock_shared()?;
+        Ok(Self { dir, _lock: lock })
     }
 
     fn known(&self, part: &Part) -> Option<Descriptor> {
-        serde_json::from_slice(&fs::read(self.0.join(format!("{}.json", part.digest))).ok()?).ok()
+        serde_json::from_slice(&fs::read(self.dir.join(format!("{}.json", part.digest))).ok()?).ok()
     }
 
     /// It only saves a later push from compressing the part again.
     fn remember(&self, part: &Part, blob: &Descriptor) {
         let _ = fs::write(
-            self.0.join(format!("{}.json", part.digest)),
+            self.dir.join(format!("{}.json", part.digest)),
             serde_json::to_vec(blob).unwrap_or_default(),
         );
     }
 
     fn download(&self, blob: &Descriptor) -> PathBuf {
-        self.0.join(format!("{}.zst", blob.digest.hex()))
+        self.dir.join(format!("{}.zst", blob.digest.hex()))
     }
 }
 
-/// Removes what interrupted pulls have left in `store`, and gives its size.
+/// Removes what interrupted pulls have left in `store`, unless a transfer is running, and gives its size.
 pub fn forget_downloads(store: &Path) -> u64 {
+    let Some(_lock) = File::open(store.join(TRANSFERS)).ok().filter(|dir| dir.try_lock().is_ok()) else {
+        return 0;
+    };
     let files = fs::read_dir(store.join(TRANSFERS)).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_stale = |file: &PathBuf| match (file.file_stem(), file.extension()) {
         (Some(part), Some(kind)) if kind == "json" => {
@@ -196,7 +205,7 @@ fn download(
                 part.name()
             );
             let progress = Transfer::new(&format!("Fetching {}", part.digest.short()), blob.size);
-            let mut staged = tempfile::NamedTempFile::new_in(&transfers.0)?;
+            let mut staged = tempfile::NamedTempFile::new_in(&transfers.dir)?;
             io::copy(
                 &mut BufReader::with_capacity(BUFFER, progress.count(registry.blob(blob)?)),
                 &mut staged,

@@ -141,6 +141,10 @@ fn lease(dir: &str) -> Result<(File, PathBuf), String> {
 /// What the current directory's `error` file says of a failure, or the tree's `.error` to someone
 /// who may not read that.
 fn explain(error: io::Error) -> String {
+    // Nothing is noted of these, so the last line would be about something else.
+    if matches!(error.raw_os_error(), Some(libc::ESTALE | libc::ENOTCONN | libc::EINTR)) {
+        return error.to_string();
+    }
     let own = || {
         let here = std::env::current_dir().ok()?;
         here.ancestors().find_map(|dir| fs::read_to_string(dir.join(".error")).ok())

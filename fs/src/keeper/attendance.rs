@@ -1,11 +1,9 @@
 //! The daemon's side of the keeper's life: finding it or starting it, and dismissing it.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::time::Duration;
 
 use forkd_vmm::Engine;
@@ -15,6 +13,7 @@ use tokio::time::timeout;
 
 use super::protocol::{Connection, Greeting, PROTOCOL, Reply, Request};
 use super::{Keeper, VIEWS};
+use crate::daemon::spawn_detached;
 use crate::error::{Error, Result, error};
 
 /// The link in the store to the run directory, and how that directory's name begins.
@@ -102,21 +101,10 @@ impl Attendance {
     async fn start(store: &Path, run_dir: &Path, program: &Path, engine: &Engine) -> Result<Self> {
         let spawn = || {
             symlink(store, run_dir.join(RUN_LINK))?;
-            let mut command = Command::new(program);
-            command.arg("keeper").args([store, run_dir]).stdin(Stdio::null()).stdout(Stdio::piped());
-            command.stderr(File::options().append(true).create(true).open(store.join(LOG))?);
-            // SAFETY: both calls are async-signal-safe, and close nothing before the exec.
-            unsafe {
-                // It outlives the daemon, so it shares neither its terminal nor a descriptor.
-                command.pre_exec(|| {
-                    libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-                    Ok(nix::unistd::setsid().map(drop)?)
-                });
-            }
-            command.spawn()
+            spawn_detached(Command::new(program).arg("keeper").args([store, run_dir]), &store.join(LOG))
         };
-        let mut child = spawn().map_err(|cause| Error::io("start the keeper", cause))?;
-        let said = block_in_place(|| BufReader::new(child.stdout.take()?).lines().next()?.ok());
+        let (mut child, said) =
+            block_in_place(spawn).map_err(|cause| Error::io("start the keeper", cause))?;
         if said.as_deref() != Some("ready") {
             let _ = child.wait();
             return Err(error!(

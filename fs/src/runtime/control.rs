@@ -2,10 +2,10 @@
 
 use std::fmt::Write;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use super::snapshot::Snapshot;
-use super::{Job, Object, Runtime, Sandbox, unix_ms};
+use super::{Job, Object, Runtime, Sandbox, time_until, unix_ms};
 use crate::access::{Credentials, Right};
 use crate::command::{self, Command};
 use crate::error::{Result, error};
@@ -158,9 +158,8 @@ impl Runtime {
             Target::Object(Object::Snapshot(snapshot)) => self.snapshot_settings(snapshot),
             Target::Object(Object::Sandbox(sandbox)) => {
                 let mut settings = sandbox.settings.lock().clone();
-                let left =
-                    |due_ms: u64| Duration::from_millis(due_ms.saturating_sub(unix_ms(SystemTime::now())));
-                settings.bounds.ttl = sandbox.deadline.lock().as_ref().map(|deadline| left(deadline.due_ms));
+                settings.bounds.ttl =
+                    sandbox.deadline.lock().as_ref().map(|deadline| time_until(deadline.due_ms));
                 let mut text = settings.render();
                 for (port, address) in sandbox.ports.list() {
                     let _ = writeln!(text, "expose {port} {address}");

@@ -236,12 +236,13 @@ impl Runtime {
         self.finish_branches().await;
     }
 
-    /// Waits until the branches that were acknowledged are durable, and writes what journals owe.
+    /// Waits until the branches and forks that were acknowledged are durable, and writes what journals owe.
     pub(crate) async fn finish_branches(&self) {
         let snapshots: Vec<_> = self.family.lock().snapshots().collect();
         for snapshot in snapshots {
             let _ = snapshot.written().await;
         }
+        self.unrecorded_seeds.closed().await;
         let sandboxes: Vec<_> = self.family.lock().sandboxes().cloned().collect();
         sandboxes.iter().for_each(|sandbox| sandbox.journal.catch_up());
     }

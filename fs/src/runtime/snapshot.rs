@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use forkd_store::{Digest, Name, Tag};
 use forkd_vmm::CaptureMode;
@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::image::{Image, Seed};
 use super::stock::Demand;
-use super::{Id, Object, ROOT, Runtime, from_unix_ms, new_id, unix_ms};
+use super::{Id, Object, ROOT, Runtime, from_unix_ms, new_id, time_until, unix_ms};
 use crate::access::Ownership;
 use crate::error::{Error, ErrorLog, Result, error};
 use crate::settings::Settings;
@@ -217,8 +217,7 @@ impl Runtime {
     /// The snapshot's settings, as its `ctl` shows them.
     pub(crate) fn snapshot_settings(&self, snapshot: &Snapshot) -> Result<String> {
         let (_, meta, _) = self.examine(snapshot);
-        let left = |at: u64| Duration::from_millis(at.saturating_sub(unix_ms(SystemTime::now())));
-        let expiry = crate::units::format_duration(meta.expires_unix_ms.map(left));
+        let expiry = crate::units::format_duration(meta.expires_unix_ms.map(time_until));
         let spares = if meta.spares > 0 { format!("spares {}\n", meta.spares) } else { String::new() };
         Ok(format!("{}expire {expiry}\n{spares}", Settings::parse(&meta.settings)?.render()))
     }

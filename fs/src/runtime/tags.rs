@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 
 use super::snapshot::{Meta, Snapshot};
 use super::{ROOT, Runtime, Sandbox};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 
 impl Runtime {
     /// Changes a snapshot's tag durably. It runs to its end even if the caller stops waiting.
@@ -44,10 +44,13 @@ impl Runtime {
         if chain.depth() == 0 {
             return Ok(());
         }
-        let store = self.store.clone();
+        let (store, old) = (self.store.clone(), chain.id());
         let flat = spawn_blocking(move || store.compact(&chain)).await??;
         let flat_id = flat.id();
         self.edit_tag(snapshot, move |layer, _| {
+            if ![old, flat_id].contains(layer) {
+                return Err(error!(EBUSY, "the snapshot was replaced meanwhile; write compact again"));
+            }
             *layer = flat_id;
             Ok(())
         })

@@ -111,7 +111,7 @@ impl Tree {
     /// The kernel no longer refers to `node`.
     pub(crate) fn forget(&self, node: Node) {
         if let Node::Guest(sandbox, path, _) = node {
-            self.mirrors.forget(sandbox, path);
+            self.mirrors.forget(sandbox, path, self.sandbox(sandbox).is_err());
         }
     }
 

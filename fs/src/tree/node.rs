@@ -188,7 +188,7 @@ impl Node {
     /// Whether a write to it can wait. The kernel holds an inode's lock meanwhile, so each opener
     /// needs an inode of its own.
     pub(crate) fn writes_wait(self) -> bool {
-        matches!(self, Self::Object(_, Part::Ctl) | Self::Job(.., JobPart::Stdin))
+        matches!(self, Self::Object(_, Part::Ctl) | Self::Job(.., JobPart::Stdin | JobPart::Ctl))
     }
 
     /// Its `st_ino`.

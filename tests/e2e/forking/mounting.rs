@@ -26,7 +26,9 @@ fn a_mount_that_would_do_harm_is_refused() {
     };
     let second_store = host.dir.path().join("second-store");
     assert_contains(&mount(&other, &other.join("store")), "inside the tree");
-    fs::create_dir_all(&other).unwrap();
+    let link = host.dir.path().join("link");
+    std::os::unix::fs::symlink(&other, &link).unwrap();
+    assert_contains(&mount(&other, &link.join("store")), "inside the tree");
     fs::write(other.join("precious"), "kept").unwrap();
     assert_contains(&mount(&other, &second_store), "not empty");
     assert_contains(&mount(&other.join("precious"), &second_store), "is a file");

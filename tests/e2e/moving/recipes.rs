@@ -28,7 +28,8 @@ fn files_are_copied_a_secret_is_not_stored_and_a_name_is_replaced() {
     ]);
     assert_contains(&refuse(&mut bake), "no such variable");
     succeed(bake.env("TOKEN", &secret));
-    let old = host.tag("t").fork();
+    let mode = || fs::metadata(host.tag("t").path.clone()).unwrap().permissions().mode();
+    let (old, baked_mode) = (host.tag("t").fork(), mode());
     let found = old.exec("cat /note; cd /srv/app; ./link; stat -c '%a %u' sub/tool; wc -c <large; readlink /sbin; echo ${TOKEN-none}");
     assert_eq!(found, format!("copied\n{}\ncopied\n750 0\n{}\nbin\nnone\n", secret.len(), 3 << 20));
     let grep = Command::new("grep").args(["-rlaF", &secret]).arg(&host.store).output().unwrap();
@@ -48,6 +49,8 @@ fn files_are_copied_a_secret_is_not_stored_and_a_name_is_replaced() {
     assert_eq!(host.tag("t").fork().exec("cat /note"), "copied\n");
     assert_eq!(old.exec("wc -l </note"), "2\n");
     assert_eq!(host.status()["snapshots"], 1);
+    host.tag("t").ctl("timeout 1h");
+    assert_eq!(mode(), baked_mode);
 }
 
 #[test]

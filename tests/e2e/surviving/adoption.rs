@@ -116,6 +116,16 @@ fn a_branch_after_adoption_is_complete_on_any_host_kernel() {
 }
 
 #[test]
+fn a_fork_whose_layer_is_still_being_written_outlasts_an_unmount() {
+    let host = private_host();
+    let source = child(&host.tag("tiny"), "source");
+    source.exec("dd if=/dev/zero bs=1M count=60 | tr '\\0' x >/large");
+    fs::create_dir(&source.child("copy").path).unwrap();
+    restart(&host, keep);
+    assert_eq!(source.child("copy").exec("stat -c %s /large"), format!("{}\n", 60 << 20));
+}
+
+#[test]
 fn what_cannot_be_adopted_has_failed_and_says_why() {
     let host = private_host();
     let [dead, lost, sound] = ["dead", "lost", "sound"].map(|name| child(&host.tag("tiny"), name));

@@ -14,7 +14,7 @@ use super::branches::describe_tag;
 use super::failure::Reply;
 use super::request::{Call, Json};
 use super::response::reply;
-use crate::error::{Errno, Result, StartError, error, from_io, invalid};
+use crate::error::{Errno, Error, Result, StartError, error, invalid};
 use crate::excerpt::Excerpt;
 use crate::tree::{self, if_visible};
 
@@ -65,7 +65,7 @@ impl Drop for Baking {
 
 fn bake(call: &Call, recipe: &Recipe) -> Result<()> {
     let (tree, dirs, tag) = (&call.gateway.tree, &call.gateway.bake_dirs, &recipe.tag);
-    let trouble = |cause: io::Error| from_io("run `forkd bake`", &cause);
+    let trouble = |cause: io::Error| Error::io("run `forkd bake`", cause);
     // Unlike a path to it, this is still the same program after an upgrade.
     let mut command = Command::new("/proc/self/exe");
     command.env("FORKD_ROOT", tree.root()).args(["bake", tag.as_str(), "--net", "none"]);

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use forkd_store::Name;
 
-use crate::error::{Errno, Error, Result, error, from_io};
+use crate::error::{Errno, Error, Result, error};
 use dir::Dir;
 pub(crate) use dir::{Lease, read};
 pub(crate) use files::{FileEntry, GuestPath, Kind};
@@ -32,7 +32,7 @@ pub(crate) struct Tree(Arc<Path>);
 
 impl Tree {
     pub(crate) fn at(root: &Path) -> Result<Self> {
-        let root = std::path::absolute(root).map_err(|cause| from_io("find the tree", &cause))?;
+        let root = std::path::absolute(root).map_err(|cause| Error::io("find the tree", cause))?;
         Ok(Self(root.into()))
     }
 
@@ -55,17 +55,10 @@ impl Tree {
     }
 
     fn unreachable(&self, errno: Errno) -> Error {
-        let root = &self.0;
-        let message = match errno {
-            Errno::EINTR => return error(errno, "the caller stopped waiting"),
-            Errno::ENOENT => format!("no tree is mounted at {root:?}; run `forkd mount`, or set FORKD_ROOT"),
-            Errno::ENOTCONN | Errno::ECONNABORTED => {
-                format!("the daemon of {root:?} has gone; run `forkd mount` again")
-            }
-            Errno::EACCES => format!("{root:?} belongs to another user, who has not mounted it with --group"),
-            _ => format!("cannot read the tree at {root:?}: {}", errno.desc()),
-        };
-        error(Errno::ENOTCONN, message)
+        match errno {
+            Errno::EINTR => error(errno, "the caller stopped waiting"),
+            _ => error(Errno::ENOTCONN, forkd_fs::mounts::why_unreadable(&self.0, errno)),
+        }
     }
 
     pub(crate) fn tags(&self) -> Result<Vec<Name>> {

@@ -30,7 +30,7 @@ impl Sandbox {
 
     /// Starts its first guest, in the background.
     pub(in crate::runtime) fn start(self: &Arc<Self>, seed: Seed) {
-        let this = self.clone();
+        let (this, unrecorded) = (self.clone(), self.runtime.unrecorded_seeds.subscribe());
         let start = async move {
             let overtaken = || async { drop(this.present_guest().await) };
             if seed.layer().is_none() {
@@ -39,6 +39,7 @@ impl Sandbox {
                     () = overtaken() => {}
                 }
             }
+            drop(unrecorded);
             let started =
                 async { this.runtime.start_guest(seed, this.arrival(&this.console)?, overtaken()).await };
             let event =

@@ -52,9 +52,9 @@ impl Mirrors {
         Ok(Visit { sandbox: sandbox.id, guest, mirror, user, host_owner: (uid, gid) })
     }
 
-    pub(super) fn forget(&self, sandbox: Id, path: PathId) {
+    pub(super) fn forget(&self, sandbox: Id, path: PathId, sandbox_is_gone: bool) {
         let mut mirrors = self.0.lock();
-        if mirrors.get(&sandbox).is_some_and(|mirror| mirror.paths.lock().forget(path)) {
+        if sandbox_is_gone || mirrors.get(&sandbox).is_some_and(|mirror| mirror.paths.lock().forget(path)) {
             mirrors.remove(&sandbox);
         }
     }
