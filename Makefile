@@ -8,8 +8,10 @@ export FORKD_TEST_BINARY = $(CURDIR)/target/$(PROFILE:dev=debug)/forkd
 
 .PHONY: build demo lint test test-all test-qemu test-firecracker test-old-host test-examples test-install soak fuzz
 .PHONY: install uninstall deb test-service test-binary test-clients test-cluster demo-deps test-deps
-# Each step already uses the whole machine, and a notice of skipped tests must come last.
+# Most steps use the whole machine, and a notice of skipped tests must come last.
+ifndef TOGETHER
 .NOTPARALLEL:
+endif
 
 build:
 	cargo build --release --locked -p forkd
@@ -32,8 +34,11 @@ lint: test-deps
 	@scripts/lint
 
 test: export CORE = 1
-test: PROFILE = dev
-test test-all: test-qemu test-clients test-firecracker test-old-host
+test: export PROFILE = dev
+# The first two spend much of their time waiting.
+test test-all: test-binary
+	@$(MAKE) --no-print-directory -j2 TOGETHER=1 test-qemu test-clients
+	@$(MAKE) --no-print-directory test-firecracker test-old-host
 
 test-qemu: test-deps
 	cargo test --profile $(PROFILE) --workspace --locked -- $(TEST_ARGS)

@@ -1,7 +1,7 @@
 """The manual's shell examples, run as they are printed.
 
-Each runs in bash, in the directory of a new child of `py311`, which is also `$box`. Only `/forkd`
-is changed, to the test's tree.
+Each runs in bash, in the directory of a new child of `py311`, which is also `$box`. Only `/forkd`,
+`rootfs.tar` and `registry.example` are changed, to the test's own.
 """
 
 import re
@@ -9,12 +9,16 @@ import shutil
 import subprocess
 
 import pytest
+from servers import Registry, busybox_root, run
 from trees import PATIENCE, PROJECT, mounted
 
 # An example that cannot run here, by some of its text, and why. Bash still parses it.
 NOT_RUN = {
     "make demo": "it is what runs this test; see `make test-install`",
-    "forkd bake py311 --debian python3,python3-numpy,": "it needs a public registry",
+    "--image python:": "it needs a public registry; see tests/e2e/moving",
+    "pip install ./sdk": "it changes the Python environment; see tests/clients/sdk",
+    "npm install": "it needs a project; see tests/clients/sdk/test_sdk_node.py",
+    "ray start": "it needs a head node; see `make test-cluster`",
     "--example prefetch": "scripts/test-firecracker runs it",
     "net public": "it changes the host's network; see tests/e2e/network",
     "net allow": "it changes the host's network; see tests/e2e/network",
@@ -24,11 +28,11 @@ NOT_RUN = {
     "systemctl": "it needs systemd",
     "claude mcp add": "it needs Claude Code; see tests/clients/gateways/test_mcp.py",
     "docker run": "it needs Docker",
+    "kubectl apply": "it needs a cluster; see `make test-cluster`",
     "forkd bench": "it takes minutes; see `make soak`",
-    "registry.example": "it needs a registry; see tests/e2e/moving",
     "tests/nested/run": "tests/nested/selftest runs it",
     "chgrp team": "it needs that group; see tests/e2e/users",
-    "FORKD_ROOT=~/forkd": "it mounts as another user; see tests/e2e/users",
+    "FORKD_ROOT=~/forkd": "it is for a user without root; see tests/e2e/users/rootless.rs",
     "examples/fork-and-run": "see tests/e2e/working/examples.rs and `make test-examples`",
 }
 
@@ -43,7 +47,9 @@ def examples():
         for number, script in enumerate(
             re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), 1
         ):
-            yield pytest.param(script, id=f"{page.relative_to(PROJECT)}:{number}")
+            # A new Debian root takes a minute.
+            marks = [pytest.mark.slow] * ("--debian" in script)
+            yield pytest.param(script, id=f"{page.relative_to(PROJECT)}:{number}", marks=marks)
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +81,18 @@ def home(tmp_path):
     return tmp_path
 
 
+@pytest.fixture
+def rootfs(tmp_path):
+    run("tar", "-cf", tmp_path / "rootfs.tar", "-C", busybox_root(tmp_path / "root"), ".")
+    return str(tmp_path / "rootfs.tar")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    with Registry(tmp_path) as registry:
+        yield registry.repository
+
+
 @pytest.mark.parametrize("script", list(examples()))
 def test_an_example_runs(script, request):
     subprocess.run(["bash", "-n", "-c", script], check=True)
@@ -83,6 +101,9 @@ def test_an_example_runs(script, request):
             pytest.skip(f"{text!r}: {reason}")
     tree, box, home = map(request.getfixturevalue, ["manual_tree", "box", "home"])
     script = re.sub(r"(?<![\w/.~])/forkd\b", str(tree.root), script)
+    for text, fixture in [("rootfs.tar", "rootfs"), ("registry.example/team/envs", "repository")]:
+        if text in script:
+            script = script.replace(text, request.getfixturevalue(fixture))
     done = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", script],
         cwd=box,

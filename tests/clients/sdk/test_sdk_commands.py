@@ -147,7 +147,9 @@ def test_a_foreground_command_ends_with_its_caller(box, python):
         box.commands.run("echo; sleep 9999", on_stdout=lambda _: 1 / 0, timeout=0)
     assert len(os.listdir("/proc/self/fd")) == descriptors
     code = (
-        "import sys; say = lambda _: print(flush=True)\n"
+        # A background job of a shell inherits SIGINT ignored.
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "say = lambda _: print(flush=True)\n"
         "Sandbox.connect(sys.argv[1]).commands.run('echo; sleep 9999', on_stdout=say, timeout=0)"
     )
     for how in (signal.SIGINT, signal.SIGKILL):

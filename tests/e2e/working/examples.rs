@@ -91,7 +91,8 @@ fn of_three_patches_the_one_that_passes_is_kept() {
 }
 
 #[test]
-fn each_test_gets_a_fresh_warm_database() {
+#[ignore = "soak: a large download"]
+fn slow_example_of_a_fresh_warm_database_for_each_test() {
     let snapshot = shared().tag(&unique("postgres")).owned();
     let script = r#"
         echo "create table item (name text); insert into item values ('seed');" >schema.sql

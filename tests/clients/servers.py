@@ -16,7 +16,7 @@ CONTAINED = [*MORTAL, "unshare", "--pid", "--fork", "--kill-child", "--mount-pro
 
 def program(name):
     found = shutil.which(name) or shutil.which(name, path=PROJECT / "target/tools")
-    assert found, f"{name} is missing; `make test-cluster` installs it"
+    assert found, f"{name} is missing; `make test` or `make test-cluster` installs it"
     return found
 
 
