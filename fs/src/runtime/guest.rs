@@ -31,5 +31,6 @@ impl Guest {
     /// Comes before anything that would end or blur what this guest has to tell as a scout.
     pub(super) fn debrief(&self) {
         self.image.working_set.debrief(&self.vm);
+        self.image.first_writes.debrief(&self.vm);
     }
 }

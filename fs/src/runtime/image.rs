@@ -11,7 +11,7 @@ use tokio::sync::{Notify, OnceCell, watch};
 use tokio::task::spawn_blocking;
 
 use super::Runtime;
-use super::prefetch::WorkingSet;
+use super::prefetch::{Access, WorkingSet};
 use crate::error::{Result, error};
 use crate::keeper::View;
 
@@ -59,7 +59,10 @@ impl Stored {
 pub(super) struct Image {
     pub chain: Chain,
     pub stored: Stored,
+    /// Shared with the branches of its descendants.
     pub working_set: Arc<WorkingSet>,
+    /// Its own, since a branch has other pages free.
+    pub first_writes: Arc<WorkingSet>,
     /// What a branch captured, until its view has been read ahead.
     changed: Mutex<PageSet>,
     files: OnceCell<Files>,
@@ -162,7 +165,7 @@ impl Runtime {
         let store = self.store.clone();
         let chain =
             spawn_blocking(move || store.chain(&layer).and_then(|chain| chain.check().map(|()| chain)));
-        self.image_of(chain.await??, Arc::default(), PageSet::default())
+        self.image_of(chain.await??, WorkingSet::of(Access::Any), PageSet::default())
     }
 
     pub(super) fn image_of(
@@ -181,6 +184,7 @@ impl Runtime {
             chain,
             stored,
             working_set,
+            first_writes: WorkingSet::of(Access::Write),
             changed: Mutex::new(changed),
             files: OnceCell::new(),
             reclaim: Reclaim(self.garbage.clone()),

@@ -1,12 +1,14 @@
-//! Fills a new branch's view with what its first child is about to touch.
+//! Takes page faults ahead of a fork.
 //!
-//! A branch shares no cached page with its parent, and each miss stops a vCPU for a round trip to
-//! the keeper. But every fork of a lineage touches much the same few thousand pages on its way to
-//! a first answer, so one child, the scout, is watched, and later views are read ahead from that.
+//! Every fork of a lineage touches much the same few thousand pages on its way to a first answer, so
+//! one child, the scout, is watched. A branch shares no cached page with its parent, and each miss stops
+//! a vCPU for a round trip to the keeper: so its view is read ahead. And the first write to a page that
+//! a vCPU has read costs two exits and a flush: so a fork is given its copies of those beforehand.
 
 use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -16,8 +18,9 @@ use parking_lot::Mutex;
 
 /// How long after its start the scout is looked at, unless something needs the answer sooner.
 const SCOUTING_TIME: Duration = Duration::from_secs(3);
-/// More pages than this are some job's data, which a child may never touch.
+/// More pages than these are some job's data, which a child may never touch.
 const MOST_PAGES: u64 = 8192;
+const MOST_WRITTEN_PAGES: u64 = 1536;
 /// The store verifies this much at a time, so a smaller gap is cheaper to read than to skip.
 const SMALL_GAP: u64 = 16 << 10;
 
@@ -29,22 +32,42 @@ enum Knowledge {
     Pages(PageSet),
 }
 
-/// The pages that a fork touches first. A snapshot shares it with the branches of its descendants.
-#[derive(Default)]
-pub(super) struct WorkingSet(Mutex<Knowledge>);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Any,
+    Write,
+}
+
+/// The pages to which a fork first makes one kind of access.
+pub(super) struct WorkingSet {
+    access: Access,
+    /// KVM copies a page that it has had to wait for, so the first scout seems to write what it only reads.
+    distrusts_scout: AtomicBool,
+    knowledge: Mutex<Knowledge>,
+}
 
 impl WorkingSet {
+    pub(super) fn of(access: Access) -> Arc<Self> {
+        Arc::new(Self {
+            access,
+            distrusts_scout: (access == Access::Write).into(),
+            knowledge: Mutex::default(),
+        })
+    }
+
     /// Makes a machine that has just been launched the scout, if one is needed.
     pub(super) async fn offer(self: &Arc<Self>, vm: &Arc<Vm>) {
         {
-            let mut knowledge = self.0.lock();
+            let mut knowledge = self.knowledge.lock();
             match &*knowledge {
                 Knowledge::Pages(_) => return,
                 Knowledge::Scouting(scout) if scout.strong_count() > 0 => return,
                 _ => *knowledge = Knowledge::Scouting(Arc::downgrade(vm)),
             }
         }
-        vm.map_pages_singly().await;
+        if self.access == Access::Any {
+            vm.map_pages_singly().await;
+        }
         let (this, scout, agent) = (self.clone(), Arc::downgrade(vm), vm.agent().clone());
         tokio::spawn(async move {
             if agent.started().await.is_ok() {
@@ -56,18 +79,28 @@ impl WorkingSet {
         });
     }
 
-    /// Learns what `vm` has touched so far, if it is the scout.
+    /// Learns what `vm` has done so far, if it is the scout.
     pub(super) fn debrief(&self, vm: &Arc<Vm>) {
-        if matches!(&*self.0.lock(), Knowledge::Scouting(scout) if scout.as_ptr() == Arc::as_ptr(vm)) {
-            let pages = vm.touched_pages().filter(|pages| (1..=MOST_PAGES).contains(&pages.count()));
-            *self.0.lock() = pages.map_or(Knowledge::None, Knowledge::Pages);
+        if matches!(&*self.knowledge.lock(), Knowledge::Scouting(scout) if scout.as_ptr() == Arc::as_ptr(vm))
+        {
+            let (pages, most) = match self.access {
+                _ if self.distrusts_scout.swap(false, Ordering::Relaxed) => (None, 0),
+                Access::Any => (vm.touched_pages(), MOST_PAGES),
+                Access::Write => (vm.written_pages(), MOST_WRITTEN_PAGES),
+            };
+            let pages = pages.filter(|pages| (1..=most).contains(&pages.count()));
+            *self.knowledge.lock() = pages.map_or(Knowledge::None, Knowledge::Pages);
         }
+    }
+
+    /// Empty until they are known.
+    pub(super) fn pages(&self) -> PageSet {
+        if let Knowledge::Pages(pages) = &*self.knowledge.lock() { pages.clone() } else { PageSet::default() }
     }
 
     /// Starts reading `view` ahead, in the background. `changed` are the pages of its newest layer.
     pub(super) fn prefetch(&self, view: PathBuf, changed: &PageSet) {
-        let mut pages =
-            if let Knowledge::Pages(pages) = &*self.0.lock() { pages.clone() } else { PageSet::default() };
+        let mut pages = self.pages();
         if changed.count() <= MOST_PAGES {
             pages.add(changed);
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use forkd_vmm::process::{Isolation, Restraints};
-use forkd_vmm::{Console, Ready, Standby, Tenancy, Vm};
+use forkd_vmm::{Accelerator, Console, Ready, Standby, Tenancy, Vm};
 use parking_lot::Mutex;
 use tokio::sync::SemaphorePermit;
 use tokio::time::{sleep, timeout};
@@ -167,17 +167,29 @@ impl Runtime {
         unwanted: &mut (impl Future<Output = ()> + Unpin),
     ) -> Result<Arc<Vm>> {
         let vm = machine.vm().clone();
-        let Machine::Launched(standby) = machine else {
+        let Machine::Launched(mut standby) = machine else {
             vm.agent().begin_anew(name);
             return Ok(vm);
         };
-        let restore = async { Ok(standby.restore(name, &image.files(self).await?.device_state).await?) };
+        let restore = async {
+            let (device_state, will_write) =
+                (&image.files(self).await?.device_state, image.first_writes.pages());
+            // An emulator's own faults cost no more than taking them here would.
+            if !standby.is_loaded()
+                && will_write.count() > 0
+                && self.site.engine.accelerator == Accelerator::Kvm
+            {
+                standby.preload(device_state, will_write).await?;
+            }
+            Ok(standby.restore(name, device_state).await?)
+        };
         let restored = tokio::select! {
             restored = restore => restored,
             () = unwanted => Err(Error::gone()),
         };
         vm.stop_on(restored).await?;
         image.working_set.offer(&vm).await;
+        image.first_writes.offer(&vm).await;
         Ok(vm)
     }
 

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use nix::sys::signal::Signal;
 
 use super::inheritance::assert_right_time;
+use crate::branching::dump::Dump;
 use crate::surviving::support::*;
 
 /// Waits until exactly `count` VMMs are waiting, and gives them.
@@ -146,6 +147,31 @@ fn an_inherited_job_does_not_run_while_a_spare_waits() {
     let (spares, child) = (waiting(shared()), snapshot.fork());
     assert!(spares.contains(&child.pid()));
     assert_eq!(child.job("watch").answer(), format!("{}\n", child.name()));
+}
+
+#[test]
+fn a_standby_is_given_the_pages_that_forks_write_and_none_of_their_bytes() {
+    let host = private_host();
+    let tiny = host.tag("tiny");
+    for _ in 0..3 {
+        tiny.fork().exec("echo secret >/note");
+    }
+    let id = tiny.info()["id"].as_str().unwrap().to_owned();
+    let has_copies = |pid: &u32| {
+        let maps = std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap_or_default();
+        let mut sizes = maps.split(&id).skip(1).filter_map(|rest| rest.split("Anonymous:").nth(1));
+        sizes.any(|size| size.split_whitespace().next().unwrap().parse::<u64>().unwrap() > 400)
+    };
+    eventually("a standby has copies", || {
+        let found = await_waiting(&host, 1).iter().any(has_copies);
+        if !found {
+            tiny.fork().exec("echo secret >/note");
+        }
+        found
+    });
+    let (standby, child) = (waiting(&host)[0], tiny.fork());
+    assert_eq!((child.pid(), child.exec("cat /note 2>/dev/null || echo none")), (standby, "none\n".into()));
+    Dump::of(&host, &child).checked_branch("live");
 }
 
 #[test]

@@ -112,7 +112,9 @@ impl Driver for Firecracker {
         let memory = json!({ "backend_type": "File", "backend_path": MEMORY });
         let load = json!({ "snapshot_path": INCOMING, "mem_backend": memory, "resume_vm": run });
         self.call("PUT", "/snapshot/load", load).await?;
-        std::fs::remove_file(incoming).step("remove the device state")
+        std::fs::remove_file(incoming).step("remove the device state")?;
+        // Its devices would otherwise go on, and take packets into guest memory.
+        if run { Ok(()) } else { self.pause().await }
     }
 
     async fn start(&mut self) -> Result<()> {

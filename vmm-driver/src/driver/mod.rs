@@ -64,7 +64,8 @@ pub(crate) trait Driver: Send + Sync {
     async fn meet(&mut self) -> Result<()>;
     /// Takes the launched process to a booting guest.
     async fn boot(&mut self, plan: Plan<'_>) -> Result<()>;
-    /// Gives it the guest of a snapshot, which with `run` goes on at once.
+    /// Gives it the guest of a snapshot, which with `run` goes on at once. Without, nothing writes to
+    /// guest memory once this returns.
     async fn load(&mut self, device_state: &[u8], incoming: Option<UnixStream>, run: bool) -> Result<()>;
     /// Lets a guest go on that was loaded without `run`.
     async fn start(&mut self) -> Result<()>;

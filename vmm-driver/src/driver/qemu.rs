@@ -175,7 +175,7 @@ impl Driver for Qemu {
             incoming.write_all(device_state).await.step("send QEMU the device state")?;
         }
         self.meet().await?;
-        if run { self.start().await } else { Ok(()) }
+        if run { self.start().await } else { self.qmp.await_load().await }
     }
 
     async fn start(&mut self) -> Result<()> {

@@ -44,6 +44,12 @@ impl Qmp {
         Ok(self.execute("query-status", json!({})).await?["running"] == true)
     }
 
+    /// Waits until device state that has been sent is loaded, which no event marks by default.
+    pub(super) async fn await_load(&mut self) -> Result<()> {
+        while self.execute("query-status", json!({})).await?["status"] == "inmigrate" {}
+        Ok(())
+    }
+
     /// Lets the guest run for the first time, and waits until it does.
     pub(super) async fn start(&mut self) -> Result<()> {
         // The event comes before the reply, unless the device state is still being loaded.

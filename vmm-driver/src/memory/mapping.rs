@@ -102,25 +102,37 @@ impl Mapping {
         Ok(pages)
     }
 
+    /// Each run of `pages`, as its offsets and its address.
+    fn runs<'a>(&'a self, pages: &'a PageSet) -> impl Iterator<Item = (Range<usize>, u64)> + 'a {
+        self.regions.iter().flat_map(|region| {
+            let held = region.offsets(region.addresses.clone());
+            pages.ranges().iter().filter_map(move |range| {
+                let (start, end) = (range.start.max(held.start), range.end.min(held.end));
+                (start < end)
+                    .then(|| (to_usize(start)..to_usize(end), region.addresses.start + (start - held.start)))
+            })
+        })
+    }
+
     /// Copies `pages` to the same offsets in `image`.
     pub(super) fn copy(&self, pages: &PageSet, image: &mut MmapMut) -> io::Result<()> {
-        for region in &self.regions {
-            let held = region.offsets(region.addresses.clone());
-            for range in pages.ranges() {
-                let (start, end) = (range.start.max(held.start), range.end.min(held.end));
-                if start >= end {
-                    continue;
-                }
-                let (at, len) = (to_usize(start), to_usize(end - start));
-                if end - start > 8 * PAGE_SIZE {
-                    // One call in place of a fault a page. The copy works without it.
-                    let _ = image.advise_range(Advice::PopulateWrite, at, len);
-                }
-                let address = region.addresses.start + (start - held.start);
-                self.space.mem.read_exact_at(&mut image[at..at + len], address)?;
+        self.runs(pages).try_for_each(|(offsets, address)| {
+            if offsets.len() > to_usize(8 * PAGE_SIZE) {
+                // One call in place of a fault a page. The copy works without it.
+                let _ = image.advise_range(Advice::PopulateWrite, offsets.start, offsets.len());
             }
-        }
-        Ok(())
+            self.space.mem.read_exact_at(&mut image[offsets], address)
+        })
+    }
+
+    /// Gives the VMM its own copies of `pages`, by writing back what they hold. Nothing else may write meanwhile.
+    pub(super) fn unshare(&self, pages: &PageSet) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        self.runs(pages).try_for_each(|(offsets, address)| {
+            bytes.resize(offsets.len(), 0);
+            self.space.mem.read_exact_at(&mut bytes, address)?;
+            self.space.mem.write_all_at(&bytes, address)
+        })
     }
 }
 

@@ -88,6 +88,15 @@ impl Tracker {
         self.located()?.present()
     }
 
+    pub(crate) fn written_pages(&mut self) -> io::Result<PageSet> {
+        self.located()?.anonymous()
+    }
+
+    /// See [`Mapping::unshare`].
+    pub(crate) fn unshare(&mut self, pages: &PageSet) -> io::Result<()> {
+        self.located()?.unshare(pages)
+    }
+
     /// The pages written since the last call, or `None` if there is no telling.
     fn take_written(&mut self, skip_file: bool) -> Option<PageSet> {
         if self.tracking != Tracking::On {

@@ -78,6 +78,11 @@ impl Vm {
         self.tracker.try_lock().ok()?.touched_pages().ok()
     }
 
+    /// The same for those that it has written.
+    pub fn written_pages(&self) -> Option<PageSet> {
+        self.tracker.try_lock().ok()?.written_pages().ok()
+    }
+
     /// Kills the process, and waits until all that it held is free. Waiters are given `cause`.
     pub async fn stop(&self, cause: &str) {
         self.agent.end(cause.to_owned());

@@ -12,7 +12,7 @@ use crate::driver::{self, Origin, Plan};
 use crate::error::Step;
 use crate::memory::Tracker;
 use crate::process::{Launch, Launcher, Lent, OWN_DIR, Process, Restraints};
-use crate::{Agent, Console, Engine, Error, Machine, Result, Shape, Vmm};
+use crate::{Agent, Console, Engine, Error, Machine, PageSet, Result, Shape, Vmm};
 
 /// Where and how machines run.
 #[derive(Clone)]
@@ -98,10 +98,21 @@ impl Standby {
         self.vm.ask(self.vm.control.lock().await.driver.meet()).await
     }
 
+    pub fn is_loaded(&self) -> bool {
+        self.is_loaded
+    }
+
     /// Loads the guest, and leaves it stopped. On Firecracker its monotonic clock counts from here.
-    pub async fn preload(&mut self, device_state: &[u8]) -> Result<()> {
+    ///
+    /// It gets its own copies of the pages that it `will_write`. If this is cancelled, the machine must be stopped.
+    pub async fn preload(&mut self, device_state: &[u8], will_write: PageSet) -> Result<()> {
+        let vm = &self.vm;
         self.is_loaded = true;
-        self.vm.ask(self.vm.control.lock().await.driver.load(device_state, self.incoming.take(), false)).await
+        vm.ask(vm.control.lock().await.driver.load(device_state, self.incoming.take(), false)).await?;
+        let mut tracker = vm.tracker.clone().lock_owned().await;
+        // A failure changes no byte, and the guest will find its cause.
+        let _ = tokio::task::spawn_blocking(move || tracker.unshare(&will_write)).await;
+        Ok(())
     }
 
     /// Lets the guest run, with `name` as its host name.

@@ -83,7 +83,9 @@ impl Runtime {
                     if order.spare || image.stored.running_jobs {
                         return Ok(standby.warm_up().await?);
                     }
-                    Ok(standby.preload(&image.files(self).await?.device_state).await?)
+                    Ok(standby
+                        .preload(&image.files(self).await?.device_state, image.first_writes.pages())
+                        .await?)
                 };
                 let outcome = self.in_time(Some(slot), unwanted, get_ready).await;
                 made.vm().stop_on(outcome).await?;

@@ -219,8 +219,9 @@ fn abort(pid: u32, pidfd: &PidFd, cause: io::Error) -> Failure {
 }
 
 fn address_space(pid: u32, pidfd: &PidFd, traced: bool) -> io::Result<AddressSpace> {
-    let open = |name: &str| File::open(format!("/proc/{pid}/{name}"));
+    let open =
+        |name: &str, write| File::options().read(true).write(write).open(format!("/proc/{pid}/{name}"));
     let userfaultfd: Option<OwnedFd> =
         if traced { inject::take_userfaultfd(Pid::from_raw(pid.cast_signed()), pidfd)? } else { None };
-    Ok(AddressSpace { mem: open("mem")?, pagemap: open("pagemap")?, userfaultfd })
+    Ok(AddressSpace { mem: open("mem", true)?, pagemap: open("pagemap", false)?, userfaultfd })
 }
