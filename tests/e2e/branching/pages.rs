@@ -108,7 +108,7 @@ fn only_userfaultfd(host: &Host) -> OwnedFd {
 #[test]
 fn no_page_is_lost_when_write_tracking_is() {
     const UFFDIO_UNREGISTER: libc::Ioctl = 0x8010_aa01;
-    let host = private_host();
+    let host = private_host_with(&[NO_STANDBY]);
     let source = host.tag("tiny").fork();
     let dump = Dump::of(&host, &source);
     branch(&host, &source, "live");
