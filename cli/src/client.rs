@@ -5,8 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use forkd_fs::Status;
-use nix::errno::Errno;
+use forkd_fs::{Status, errno_of, is_noted};
 use serde_json::Value;
 
 pub fn default_root() -> PathBuf {
@@ -71,10 +70,6 @@ impl Tree {
     }
 }
 
-fn errno_of(error: &io::Error) -> Errno {
-    error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
-}
-
 /// A user's name, or else number.
 pub fn user_name(uid: u32) -> String {
     nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
@@ -100,9 +95,7 @@ impl Dir {
     /// Turns an errno into what `error` says of it, or `.error` to someone who may not read that.
     fn explained<T>(&self, result: io::Result<T>) -> Result<T> {
         result.map_err(|error| {
-            // Nothing is noted of these, so the last line would be about something else.
-            if matches!(errno_of(&error), Errno::ESTALE | Errno::ENOTCONN | Errno::EINTR) || !self.0.exists()
-            {
+            if !is_noted(errno_of(&error)) || !self.0.exists() {
                 return anyhow!("{}: {error}", self.0.display());
             }
             let mut logs =

@@ -45,16 +45,7 @@ pub fn site(status: &Status) -> Site {
 
 /// A job with the image's defaults.
 pub fn job(program: Program) -> JobSpec {
-    JobSpec {
-        name: "direct".into(),
-        program,
-        env: Vec::new(),
-        cwd: None,
-        user: None,
-        timeout_ms: None,
-        stdin: false,
-        terminal: None,
-    }
+    JobSpec::new("direct", program)
 }
 
 /// Boots a guest and waits for its agent.

@@ -91,9 +91,8 @@ pub fn default_store() -> Result<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let system = || nix::unistd::geteuid().is_root().then(|| "/var/lib/forkd".into());
     let personal = || {
-        Some(
-            variable("XDG_DATA_HOME").or_else(|| Some(variable("HOME")?.join(".local/share")))?.join("forkd"),
-        )
+        let data = variable("XDG_DATA_HOME").filter(|dir| dir.is_absolute());
+        Some(data.or_else(|| Some(variable("HOME")?.join(".local/share")))?.join("forkd"))
     };
     variable("FORKD_STORE")
         .or_else(system)

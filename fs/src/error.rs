@@ -33,11 +33,18 @@ impl Error {
 
     pub fn io(step: impl Display, cause: impl Into<std::io::Error>) -> Self {
         let cause = cause.into();
-        Self {
-            errno: cause.raw_os_error().map_or(Errno::EIO, Errno::from_raw),
-            message: format!("cannot {step}: {cause}"),
-        }
+        Self { errno: errno_of(&cause), message: format!("cannot {step}: {cause}") }
     }
+}
+
+pub fn errno_of(error: &std::io::Error) -> Errno {
+    error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
+}
+
+/// Whether a call on the tree that fails so leaves a line in an `error` file. If not, the last line
+/// there is about something else.
+pub fn is_noted(errno: Errno) -> bool {
+    !matches!(errno, Errno::ESTALE | Errno::ENOTCONN | Errno::ECONNABORTED | Errno::EINTR)
 }
 
 impl From<forkd_store::Error> for Error {
@@ -76,10 +83,10 @@ impl From<tokio::task::JoinError> for Error {
 }
 
 /// A guest may claim any errno. Some mean more to FUSE than failure: `ENOSYS` turns an operation off
-/// for the whole mount, and `EINTR` makes callers retry for ever.
+/// for the whole mount, `EINTR` makes callers retry for ever, and the last two say that the daemon is gone.
 fn guest_errno(claimed: i32) -> Errno {
     match Errno::from_raw(claimed) {
-        Errno::UnknownErrno | Errno::ENOSYS | Errno::EINTR | Errno::ENOTCONN => Errno::EIO,
+        Errno::UnknownErrno | Errno::ENOSYS | Errno::EINTR | Errno::ENOTCONN | Errno::ECONNABORTED => Errno::EIO,
         errno => errno,
     }
 }

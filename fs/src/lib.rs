@@ -20,7 +20,7 @@ mod settings;
 mod tree;
 pub mod units;
 
-pub use error::{Error, Result, one_line};
+pub use error::{Error, Result, errno_of, is_noted, one_line};
 pub use observe::{Act, Audit};
 pub use runtime::{Limits, Status, Stored, blob_role};
 pub use settings::{line as ctl_line, portable_settings};

@@ -151,14 +151,11 @@ impl Settings {
     pub(crate) fn job(&self, name: &str, program: Program) -> JobSpec {
         let bytes = |bytes: &Vec<u8>| ByteBuf::from(bytes.clone());
         JobSpec {
-            name: name.to_owned(),
-            program,
             env: self.env.iter().map(|(name, value)| (bytes(name), value.as_ref().map(bytes))).collect(),
             cwd: self.cwd.as_ref().map(bytes),
             user: self.user.clone(),
             timeout_ms: self.timeout.and_then(|timeout| timeout.as_millis().try_into().ok()),
-            stdin: false,
-            terminal: None,
+            ..JobSpec::new(name, program)
         }
     }
 }

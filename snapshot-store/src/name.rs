@@ -6,6 +6,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 const MAX_LEN: usize = 64;
+/// How much of a name stays before a number.
+const STEM_LEN: usize = 48;
 
 /// Text matching `[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}`, and so safe as one component of a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -22,6 +24,12 @@ pub struct InvalidName(String);
 impl Name {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// `NAME.1`, `NAME.2` and so on, for when this one is taken. A long one is cut to make room.
+    pub fn numbered(&self, nth: u64) -> Self {
+        let suffix = format!(".{nth}");
+        Self(format!("{:.1$}{suffix}", self.0, STEM_LEN.min(MAX_LEN - suffix.len())))
     }
 }
 

@@ -209,7 +209,7 @@ impl Family {
 
     /// `wanted`, or the nearest name that is free under `parent`.
     pub(super) fn vacant_name(&self, parent: Id, wanted: &Name) -> Name {
-        let others = (1..).filter_map(|nth| format!("{:.48}.{nth}", wanted.as_str()).parse().ok());
+        let others = (1..).map(|nth| wanted.numbered(nth));
         let mut names = std::iter::once(wanted.clone()).chain(others);
         names.find(|name| self.child(parent, name).is_none()).expect("the alternatives never end")
     }

@@ -198,6 +198,14 @@ pub struct JobSpec {
     pub terminal: Option<Terminal>,
 }
 
+impl JobSpec {
+    /// A job with the image's defaults, no input and no terminal.
+    pub fn new(name: &str, program: Program) -> Self {
+        let (name, env) = (name.to_owned(), Vec::new());
+        Self { name, program, env, cwd: None, user: None, timeout_ms: None, stdin: false, terminal: None }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Program {
     /// Run by `/bin/sh`, or by what its `#!` line names.

@@ -84,11 +84,8 @@ impl Dir {
         let own = || read_text(&self.fd, "error".as_ref()).ok();
         let top = || self.tree.read(".error").ok();
         let find = |log: String| log.lines().rfind(|line| line.starts_with(operation)).map(str::to_owned);
-        let line = match errno {
-            Errno::ESTALE | Errno::ENOTCONN | Errno::ECONNABORTED | Errno::EINTR => None,
-            _ => own().and_then(find).or_else(|| top().and_then(find)),
-        };
-        line.map_or_else(|| self.plain(errno), |line| error(errno, line))
+        let line = forkd_fs::is_noted(errno).then(|| own().and_then(find).or_else(|| top().and_then(find)));
+        line.flatten().map_or_else(|| self.plain(errno), |line| error(errno, line))
     }
 
     pub(super) fn plain(&self, errno: Errno) -> Error {

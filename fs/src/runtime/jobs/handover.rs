@@ -121,7 +121,7 @@ impl Table {
         let alternatives =
             (1..).filter_map(|nth| match claimed.as_ref().map(|name| (name, queue_number(name))) {
                 Some((_, Some(_))) => (self.last_number + nth).to_string().parse().ok(),
-                Some((name, None)) => format!("{:.48}.{nth}", name.as_str()).parse().ok(),
+                Some((name, None)) => Some(name.numbered(nth)),
                 None => format!("inherited.{nth}").parse().ok(),
             });
         let countable = |name: &Name| queue_number(name).is_none_or(|number| number < u64::MAX / 2);

@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use forkd_vmm::wire::{ByteBuf, Program, SPARE_NAME, SPARES_SINCE};
+use forkd_vmm::wire::{ByteBuf, JobSpec, Program, SPARE_NAME, SPARES_SINCE};
 use forkd_vmm::{Console, Vm};
 use tokio::sync::oneshot;
 
@@ -11,7 +11,6 @@ use super::{Item, Order};
 use crate::error::{Error, Result};
 use crate::runtime::starting::{HeadStart, Machine};
 use crate::runtime::{Id, Runtime, new_id};
-use crate::settings::Settings;
 
 /// It changes nothing, and is both Python and JavaScript. To another runtime it is a harmless error.
 const REHEARSAL: &str = r#"[0.5, "a b".split(" ")]"#;
@@ -102,7 +101,7 @@ impl Runtime {
 async fn rehearse(vm: &Vm) -> Result<()> {
     vm.agent().ready().await?;
     for program in [Program::Script(ByteBuf::from(":")), Program::Eval(ByteBuf::from(REHEARSAL))] {
-        vm.agent().start(Settings::default().job("rehearsal", program)).output(4096).await?;
+        vm.agent().start(JobSpec::new("rehearsal", program)).output(4096).await?;
     }
     Ok(())
 }

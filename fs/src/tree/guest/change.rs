@@ -48,18 +48,9 @@ fn new_time(time: Option<SystemTime>) -> NewTime {
 }
 
 impl Visit {
-    /// Sends a change now, and gives the stamp for what it answers.
-    pub(super) fn edit(
-        &self,
-        request: FileRequest,
-    ) -> (Stamp, impl Future<Output = Result<Option<FileReply>>> + Send + use<>) {
-        self.mirror.paths.lock().edits += 1;
-        (self.now(), ask(&self.guest, request))
-    }
-
-    /// The same, for a change to the names in `dir`. A refusal may mean that its listing is wrong.
+    /// Changes the names in `dir`. A refusal may mean that its listing is wrong.
     async fn edit_names(&self, dir: PathId, request: FileRequest) -> Result<(Stamp, Option<FileReply>)> {
-        let (stamp, reply) = self.edit(request);
+        let (stamp, reply) = self.mirror.edit(&self.guest, request);
         let reply = reply.await.inspect_err(|_| self.mirror.paths.lock().forget_listing(dir))?;
         Ok((stamp, reply))
     }
@@ -102,7 +93,7 @@ impl Visit {
             self.edit_names(dir, FileRequest::Open { handle: remote.handle, path, flags, create }).await?;
         let stat = stat_in(reply)?;
         let id = self.mirror.paths.lock().bind_new(dir, name, stat, stamp);
-        Ok((self.show(id, &stat, owner), Arc::new(GuestFile::new(self.clone(), id, remote))))
+        Ok((self.show(id, &stat, owner), Arc::new(GuestFile::new(self, id, remote))))
     }
 
     pub(crate) async fn open(&self, id: PathId, flags: i32) -> Result<Arc<dyn OpenFile>> {
@@ -121,7 +112,7 @@ impl Visit {
             _ => error,
         })?;
         self.confirm(id, libc::S_IFREG, stat, stamp, None)?;
-        Ok(Arc::new(GuestFile::new(self.clone(), id, remote)))
+        Ok(Arc::new(GuestFile::new(self, id, remote)))
     }
 
     /// The caller's own ids stand for the sandbox's user too, so that `cp -a` gives that user the files.
@@ -145,7 +136,7 @@ impl Visit {
             atime: update.accessed.map(new_time),
             mtime: update.modified.map(new_time),
         };
-        let (stamp, reply) = self.edit(FileRequest::Change { target: self.target(id)?, change });
+        let (stamp, reply) = self.mirror.edit(&self.guest, FileRequest::Change { target: self.target(id)?, change });
         self.confirm(id, kind, stat_in(reply.await?)?, stamp, owner)
     }
 

@@ -10,7 +10,7 @@ use forkd_vmm::wire::files::{FileReply, FileRequest, Handle};
 use tokio::sync::Mutex;
 
 use super::paths::LEASE;
-use super::{Mirror, Owner, PathId, Stamp, Visit, ask, nonsense};
+use super::{Mirror, PathId, Stamp, Visit, ask, nonsense};
 use crate::error::{Result, error};
 use crate::runtime::{Guest, Id, new_id};
 use crate::tree::{Caching, OpenFile};
@@ -68,49 +68,31 @@ struct Writing {
 
 pub(super) struct GuestFile {
     remote: RemoteHandle,
-    sandbox: Id,
     guest: Id,
     mirror: Arc<Mirror>,
-    host_owner: Owner,
     path: PathId,
     reading: Mutex<Reading>,
     writing: Mutex<Writing>,
 }
 
 impl GuestFile {
-    pub(super) fn new(visit: Visit, path: PathId, remote: RemoteHandle) -> Self {
-        let Visit { sandbox, guest, mirror, host_owner, .. } = visit;
-        mirror.paths.lock().set_open(path, (guest.id, remote.handle), true);
-        Self {
-            remote,
-            sandbox,
-            guest: guest.id,
-            mirror,
-            host_owner,
-            path,
-            reading: Mutex::default(),
-            writing: Mutex::default(),
-        }
+    pub(super) fn new(visit: &Visit, path: PathId, remote: RemoteHandle) -> Self {
+        let (guest, mirror) = (visit.guest.id, visit.mirror.clone());
+        mirror.paths.lock().set_open(path, (guest, remote.handle), true);
+        Self { remote, guest, mirror, path, reading: Mutex::default(), writing: Mutex::default() }
     }
 
-    fn visit(&self) -> Result<Visit> {
-        let guest = self.remote.guest.upgrade().ok_or_else(|| error!(ESTALE, "the file's guest is gone"))?;
-        Ok(Visit {
-            sandbox: self.sandbox,
-            guest,
-            mirror: self.mirror.clone(),
-            user: None,
-            host_owner: self.host_owner,
-        })
+    fn guest(&self) -> Result<Arc<Guest>> {
+        self.remote.guest.upgrade().ok_or_else(|| error!(ESTALE, "the file's guest is gone"))
     }
 
-    fn request(&self, visit: &Visit, offset: u64, asked: usize) -> Chunk {
+    fn request(&self, guest: &Guest, offset: u64, asked: usize) -> Chunk {
         let request = FileRequest::Read {
             handle: self.remote.handle,
             offset,
             len: asked.try_into().unwrap_or(u32::MAX),
         };
-        Chunk { offset, asked, stamp: visit.now(), answer: Err(Box::pin(ask(&visit.guest, request))) }
+        Chunk { offset, asked, stamp: self.mirror.now(guest), answer: Err(Box::pin(ask(guest, request))) }
     }
 
     /// Appends some bytes from `offset` to `out`, up to a total of `most`. Says whether there may
@@ -122,8 +104,8 @@ impl GuestFile {
         most: usize,
         out: &mut Vec<u8>,
     ) -> Result<bool> {
-        let visit = self.visit()?;
-        let now = visit.now();
+        let guest = self.guest()?;
+        let now = self.mirror.now(&guest);
         let end = |chunk: &Chunk| chunk.offset + chunk.asked as u64;
         // A job that is merely talking does not spoil bytes that were read ahead, but it may have
         // moved the end of the file.
@@ -136,14 +118,14 @@ impl GuestFile {
         reading.chunks.retain(|chunk| end(chunk) > offset);
         if !reading.chunks.front().is_some_and(usable) {
             reading.chunks =
-                [self.request(&visit, offset, (most - out.len()).clamp(SMALLEST_READ, MAX_CHUNK))].into();
+                [self.request(&guest, offset, (most - out.len()).clamp(SMALLEST_READ, MAX_CHUNK))].into();
         }
         let ended = reading
             .chunks
             .iter()
             .any(|chunk| chunk.answer.as_ref().is_ok_and(|bytes| bytes.len() < chunk.asked));
         while reading.run >= CAREFUL_BYTES && !ended && reading.chunks.len() < IN_FLIGHT {
-            let next = self.request(&visit, reading.chunks.back().map_or(offset, end), MAX_CHUNK);
+            let next = self.request(&guest, reading.chunks.back().map_or(offset, end), MAX_CHUNK);
             reading.chunks.push_back(next);
         }
 
@@ -199,12 +181,12 @@ impl OpenFile for GuestFile {
     }
 
     async fn write(&self, offset: u64, bytes: Vec<u8>) -> Result<()> {
-        let (visit, mut writing) = (self.visit()?, self.writing.lock().await);
+        let (guest, mut writing) = (self.guest()?, self.writing.lock().await);
         writing.settle(2 * IN_FLIGHT).await?;
         for (offset, bytes) in (offset..).step_by(MAX_CHUNK).zip(bytes.chunks(MAX_CHUNK)) {
             let request =
                 FileRequest::Write { handle: self.remote.handle, offset, bytes: bytes.to_vec().into() };
-            writing.unanswered.push_back(Box::pin(visit.edit(request).1));
+            writing.unanswered.push_back(Box::pin(self.mirror.edit(&guest, request).1));
         }
         let careful = writing.total < CAREFUL_BYTES;
         writing.total += bytes.len() as u64;
@@ -216,9 +198,8 @@ impl OpenFile for GuestFile {
     }
 
     async fn allocate(&self, mode: i32, offset: u64, len: u64) -> Result<()> {
-        let (_, done) =
-            self.visit()?.edit(FileRequest::Allocate { handle: self.remote.handle, mode, offset, len });
-        done.await.map(drop)
+        let request = FileRequest::Allocate { handle: self.remote.handle, mode, offset, len };
+        self.mirror.edit(&*self.guest()?, request).1.await.map(drop)
     }
 
     fn caching(&self) -> Caching {

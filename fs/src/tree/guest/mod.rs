@@ -61,7 +61,6 @@ impl Mirrors {
 }
 
 /// One operation on a guest's files.
-#[derive(Clone)]
 pub(crate) struct Visit {
     sandbox: Id,
     guest: Arc<Guest>,
@@ -122,10 +121,26 @@ fn system_time(time: Time) -> SystemTime {
     whole + Duration::from_nanos(time.nanos.min(999_999_999).into())
 }
 
+impl Mirror {
+    fn now(&self, guest: &Guest) -> Stamp {
+        let (activity, edits) = (guest.vm.agent().activity(), self.paths.lock().edits);
+        Stamp { guest: guest.id, activity, edits, at: Instant::now() }
+    }
+
+    /// Sends a change now, and gives the stamp for what it answers.
+    fn edit(
+        &self,
+        guest: &Guest,
+        request: FileRequest,
+    ) -> (Stamp, impl Future<Output = Result<Option<FileReply>>> + Send + use<>) {
+        self.paths.lock().edits += 1;
+        (self.now(guest), ask(guest, request))
+    }
+}
+
 impl Visit {
     fn now(&self) -> Stamp {
-        let (activity, edits) = (self.guest.vm.agent().activity(), self.mirror.paths.lock().edits);
-        Stamp { guest: self.guest.id, activity, edits, at: Instant::now() }
+        self.mirror.now(&self.guest)
     }
 
     fn path(&self, id: PathId, child: Option<&[u8]>) -> Result<forkd_vmm::wire::ByteBuf> {

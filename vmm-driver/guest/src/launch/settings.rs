@@ -94,14 +94,9 @@ mod tests {
             ..ImageConfig::default()
         };
         let job = JobSpec {
-            name: "1".into(),
-            program: Program::Command(Vec::new()),
             env: env.iter().map(|&(name, value)| (ByteBuf::from(name), value.map(ByteBuf::from))).collect(),
             cwd: cwd.map(ByteBuf::from),
-            user: None,
-            timeout_ms: None,
-            stdin: false,
-            terminal: None,
+            ..JobSpec::new("1", Program::Command(Vec::new()))
         };
         Settings::for_job(&job, &image, &mut Users::new("/nonexistent".as_ref()))
     }
