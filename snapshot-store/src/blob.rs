@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::io::{self, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use sha2::{Digest as _, Sha256};
 use crate::files::{self, Stamp, Verdict};
 use crate::locks::Pin;
 use crate::staging::Staged;
-use crate::{Digest, Object, Result, Store};
+use crate::{Digest, Error, Object, Result, Store};
 
 /// A jailed VMM runs as another user, and is handed the file itself. The directory stays private.
 pub(crate) const BLOB_MODE: u32 = 0o444;
@@ -80,7 +79,7 @@ impl Store {
         let cannot_import = object.cannot("import");
         let (source, stamp) = files::open_regular(file).map_err(&cannot_import)?;
         if self.has_blob_of_size(stamp.bytes)? {
-            let (digest, bytes) = hash(&source, io::sink()).map_err(&cannot_import)?;
+            let (digest, bytes) = hash(&source, &cannot_import, |_| Ok(()))?;
             let blob = Blob { digest, bytes, _pin: Arc::new(self.pin(&digest)?) };
             match self.verify_blob(&blob.reference("")) {
                 // Whoever imported it may have died before making its name durable.
@@ -91,7 +90,8 @@ impl Store {
         }
         // The copy is named by its own hash, in case the source has changed meanwhile.
         let mut staged = Staged::create(self, BLOB_MODE, &Object::Path(self.blobs_dir()))?;
-        let (digest, bytes) = hash(&source, staged.file()).map_err(&cannot_import)?;
+        let (digest, bytes) =
+            hash(&source, &cannot_import, |piece| staged.append(piece).map_err(&cannot_import))?;
         staged.sync().map_err(&cannot_import)?;
         let pin = self.pin(&digest)?;
         let stamp = staged.publish(&self.blob_path(&digest)).map_err(&cannot_import)?;
@@ -138,7 +138,7 @@ impl Store {
     pub(crate) fn hash_blob(&self, digest: &Digest) -> Result<()> {
         let object = Object::Blob(*digest);
         let (file, _) = files::open_regular(&self.blob_path(digest)).map_err(object.unreadable())?;
-        if hash(&file, io::sink()).map_err(object.unreadable())?.0 != *digest {
+        if hash(&file, object.unreadable(), |_| Ok(()))?.0 != *digest {
             return Err(object.damaged("its contents do not match its hash"));
         }
         Ok(())
@@ -152,18 +152,13 @@ impl Store {
 }
 
 /// Returns the digest and size of `file`, passing its bytes on to `copy`.
-fn hash(file: &File, mut copy: impl Write) -> io::Result<(Digest, u64)> {
+fn hash(
+    mut file: &File,
+    unreadable: impl Fn(io::Error) -> Error,
+    mut copy: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<(Digest, u64)> {
     let mut hasher = Sha256::new();
-    let mut buffer = vec![0; 256 << 10];
-    let mut bytes = 0;
-    loop {
-        let count = match file.read_at(&mut buffer, bytes) {
-            Ok(0) => return Ok((Digest(hasher.finalize().into()), bytes)),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            other => other?,
-        };
-        hasher.update(&buffer[..count]);
-        copy.write_all(&buffer[..count])?;
-        bytes += count as u64;
-    }
+    file.rewind().map_err(&unreadable)?;
+    let bytes = files::each_piece(file, unreadable, |piece| copy(piece).map(|()| hasher.update(piece)))?;
+    Ok((Digest(hasher.finalize().into()), bytes))
 }

@@ -1,7 +1,7 @@
 //! Small file operations that every kind of object needs.
 
 use std::fs::{self, File, Metadata};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::str::FromStr;
@@ -81,6 +81,23 @@ pub(crate) fn read_vec(file: &File, offset: u64, len: u64) -> io::Result<Vec<u8>
     bytes.resize(to_usize(len), 0);
     file.read_exact_at(&mut bytes, offset)?;
     Ok(bytes)
+}
+
+/// Hands `take` all of `source`, a piece at a time, and gives its size.
+pub(crate) fn each_piece(
+    mut source: impl Read,
+    unreadable: impl Fn(io::Error) -> Error,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<u64> {
+    let (mut buffer, mut bytes) = (vec![0; 256 << 10], 0);
+    loop {
+        match source.read(&mut buffer) {
+            Ok(0) => return Ok(bytes),
+            Ok(count) => take(&buffer[..count]).map(|()| bytes += count as u64)?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(unreadable(error)),
+        }
+    }
 }
 
 /// The entries of `dir` whose names parse as `T`, sorted. Others are not the store's.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read};
 
 use sha2::{Digest as _, Sha256};
 
@@ -130,31 +130,15 @@ impl Import<'_> {
         source: &mut dyn Read,
         mut see: impl FnMut(&[u8]),
     ) -> Result<Staged> {
-        let staged = Staged::create(self.store, mode, object)?;
-        let (mut output, mut buffer, mut source) =
-            (BufWriter::with_capacity(1 << 18, staged.file()), vec![0; 1 << 18], source.take(bytes));
-        while let count @ 1.. = source.read(&mut buffer).map_err(object.cannot("receive"))? {
-            see(&buffer[..count]);
-            output.write_all(&buffer[..count]).map_err(object.cannot("write"))?;
+        let mut staged = Staged::create(self.store, mode, object)?;
+        let received = files::each_piece(source.take(bytes), object.cannot("receive"), |piece| {
+            see(piece);
+            staged.append(piece).map_err(object.cannot("write"))
+        })?;
+        if received < bytes {
+            let truncated = io::Error::new(io::ErrorKind::UnexpectedEof, "it is truncated");
+            return Err(object.cannot("receive")(truncated));
         }
-        output.flush().map_err(object.cannot("write"))?;
-        drop(output);
-        if source.limit() > 0 {
-            return Err(object.cannot("receive")(io::Error::new(
-                io::ErrorKind::UnexpectedEof,
-                "it is truncated",
-            )));
-        }
-        // The disk works while the next is received.
-        // SAFETY: the call takes integers.
-        unsafe {
-            libc::sync_file_range(
-                std::os::fd::AsRawFd::as_raw_fd(staged.file()),
-                0,
-                0,
-                libc::SYNC_FILE_RANGE_WRITE,
-            )
-        };
         Ok(staged)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::hash::{BuildHasher, RandomState};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -15,12 +15,17 @@ use crate::files::Stamp;
 use crate::locks::Pin;
 use crate::{Digest, Object, Result, Store};
 
+/// The disk is set to work after each stretch of this size, so that little is left for the sync.
+const STRETCH: usize = 8 << 20;
+
 /// A file being written. It has no name until [`sync`](Self::sync) where the filesystem allows
 /// that. Its name in `tmp/` is pinned, so `gc` removes it exactly when its writer has died.
 pub(crate) struct Staged {
     file: File,
     path: PathBuf,
     linked: bool,
+    /// What has been appended of the current stretch.
+    gathered: usize,
     _pin: Pin,
 }
 
@@ -43,14 +48,22 @@ impl Staged {
             Some(Ok(file)) => (file, false),
             _ => (options.create_new(true).open(&path).map_err(object.cannot("write"))?, true),
         };
-        let staged = Self { file, path, linked, _pin: pin };
+        let staged = Self { file, path, linked, gathered: 0, _pin: pin };
         // The umask must not decide who can read the file.
         staged.file.set_permissions(Permissions::from_mode(mode)).map_err(object.cannot("write"))?;
         Ok(staged)
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all(bytes)?;
+        self.gathered += bytes.len();
+        if self.gathered >= STRETCH {
+            self.gathered = 0;
+            // A failure is reported by the sync.
+            // SAFETY: the call takes integers.
+            unsafe { libc::sync_file_range(self.file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        }
+        Ok(())
     }
 
     /// Makes the contents durable.
@@ -114,7 +127,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::open(dir.path()).unwrap();
         let mut staged = Staged::create_as(&store, 0o600, &Object::NewLayer, false).unwrap();
-        io::Write::write_all(&mut staged.file(), b"whole").unwrap();
+        staged.append(b"whole").unwrap();
         staged.sync().unwrap();
         staged.publish(&dir.path().join("result")).unwrap();
         assert_eq!(fs::read(dir.path().join("result")).unwrap(), b"whole");

@@ -1,7 +1,7 @@
 //! Tags: names for layers. Unlike layers and blobs, they change.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -146,7 +146,7 @@ impl Store {
         let object = Object::Tag(name.clone());
         let bytes = tag.encode().map_err(|cause| object.invalid(cause))?;
         let mut staged = Staged::create(self, 0o600, &object)?;
-        staged.file().write_all(&bytes).and_then(|()| staged.sync()).map_err(object.cannot("write"))?;
+        staged.append(&bytes).and_then(|()| staged.sync()).map_err(object.cannot("write"))?;
         Ok(staged)
     }
 

@@ -1,7 +1,6 @@
 //! Writing a new layer.
 
 use std::fmt;
-use std::io::Write;
 
 use sha2::{Digest as _, Sha256};
 
@@ -124,7 +123,7 @@ impl LayerWriter {
         let (id, ending) = manifest.encode()?;
         let object = Object::Layer(id);
         for part in [&self.unwritten, &index, device_state, &ending] {
-            self.staged.file().write_all(part).map_err(object.cannot("write"))?;
+            self.staged.append(part).map_err(object.cannot("write"))?;
         }
         self.staged.sync().map_err(object.cannot("write"))?;
 
@@ -189,7 +188,7 @@ impl LayerWriter {
         }
         self.unwritten.extend_from_slice(page);
         if self.unwritten.len() >= BATCH_BYTES {
-            self.staged.file().write_all(&self.unwritten).map_err(Object::NewLayer.cannot("write"))?;
+            self.staged.append(&self.unwritten).map_err(Object::NewLayer.cannot("write"))?;
             self.unwritten.clear();
         }
         Ok(())
