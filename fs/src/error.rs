@@ -86,7 +86,9 @@ impl From<tokio::task::JoinError> for Error {
 /// for the whole mount, `EINTR` makes callers retry for ever, and the last two say that the daemon is gone.
 fn guest_errno(claimed: i32) -> Errno {
     match Errno::from_raw(claimed) {
-        Errno::UnknownErrno | Errno::ENOSYS | Errno::EINTR | Errno::ENOTCONN | Errno::ECONNABORTED => Errno::EIO,
+        Errno::UnknownErrno | Errno::ENOSYS | Errno::EINTR | Errno::ENOTCONN | Errno::ECONNABORTED => {
+            Errno::EIO
+        }
         errno => errno,
     }
 }

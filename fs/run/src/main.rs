@@ -142,7 +142,8 @@ fn lease(dir: &str) -> Result<(File, PathBuf), String> {
 /// who may not read that.
 fn explain(error: io::Error) -> String {
     // Nothing is noted of these, so the last line would be about something else.
-    if matches!(error.raw_os_error(), Some(libc::ESTALE | libc::ENOTCONN | libc::ECONNABORTED | libc::EINTR)) {
+    if matches!(error.raw_os_error(), Some(libc::ESTALE | libc::ENOTCONN | libc::ECONNABORTED | libc::EINTR))
+    {
         return error.to_string();
     }
     let own = || {

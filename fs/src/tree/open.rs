@@ -82,7 +82,7 @@ impl Tree {
             Node::Object(id, Part::Program(kind)) if writing => {
                 let sandbox = self.with_jobs(id).await?;
                 let settings = sandbox.settings.lock().clone();
-                let job = sandbox.jobs.enqueue(&settings)?;
+                let job = sandbox.jobs.enqueue(settings)?;
                 Arc::new(ProgramWriter::new(who.caller, sandbox, job, kind))
             }
             Node::Object(id, Part::CloneChild) => {

@@ -92,11 +92,24 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(super) fn new(name: Name, tape: Tape) -> Result<Arc<Self>> {
-        let created = SystemTime::now();
+    /// With `opened`, its program is being written, under those settings.
+    pub(super) fn new(name: Name, tape: Tape, opened: Option<Settings>) -> Result<Arc<Self>> {
+        let (created, is_opened) = (SystemTime::now(), opened.is_some());
         let made = Some(Made { name: name.clone(), unix_ms: unix_ms(created) });
-        tape.commit(|| JobRecord { made, ..JobRecord::default() })?;
-        Ok(Self::with(name, created, tape, Stage::New(Vec::new()), Setup::default()))
+        let stage = if is_opened { Stage::Opened } else { Stage::New(Vec::new()) };
+        let job = Self::with(
+            name,
+            created,
+            tape,
+            stage,
+            Setup { settings: opened.unwrap_or_default(), ..Setup::default() },
+        );
+        // One entry, or a crash could leave the queue waiting on a job that nobody will ever open.
+        job.tape.commit(|| {
+            let setup = is_opened.then(|| job.setup_news(&job.setup.lock(), true));
+            JobRecord { made, ..setup.unwrap_or_default() }
+        })?;
+        Ok(job)
     }
 
     fn with(name: Name, created: SystemTime, tape: Tape, stage: Stage, setup: Setup) -> Arc<Self> {

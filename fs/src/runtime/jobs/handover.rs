@@ -28,7 +28,7 @@ impl Jobs {
         table.closed = None;
         for Inherited { name, timeout_left_ms, channel } in inherited {
             let name = table.vacant_name(&name);
-            let Ok(job) = self.add(&mut table, name, true) else { continue };
+            let Ok(job) = self.add(&mut table, name, true, None) else { continue };
             if queue_number(&job.name).is_some() {
                 table.queue.rotate_right(1);
             }

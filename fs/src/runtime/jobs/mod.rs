@@ -109,7 +109,7 @@ impl Jobs {
     }
 
     /// Makes the queue's next job, whose program is now being written.
-    pub(crate) fn enqueue(&self, settings: &Settings) -> Result<Arc<Job>> {
+    pub(crate) fn enqueue(&self, settings: Settings) -> Result<Arc<Job>> {
         let mut table = self.table.lock();
         if table.queue.len() >= QUEUE_LENGTH {
             return Err(error!(
@@ -118,9 +118,7 @@ impl Jobs {
             ));
         }
         let name = command::name(&(table.last_number + 1).to_string())?;
-        let job = self.add(&mut table, name, true)?;
-        job.open(settings)?;
-        Ok(job)
+        self.add(&mut table, name, true, Some(settings))
     }
 
     /// Makes a job that runs beside the queue. One that is `leased` goes when a `.clone` is closed.
@@ -128,10 +126,16 @@ impl Jobs {
         if queue_number(&name).is_some() {
             return Err(error!(EINVAL, "names that are all digits belong to the queue; add a letter"));
         }
-        self.add(&mut self.table.lock(), name, !leased)
+        self.add(&mut self.table.lock(), name, !leased, None)
     }
 
-    fn add(&self, table: &mut Table, name: Name, lasting: bool) -> Result<Arc<Job>> {
+    fn add(
+        &self,
+        table: &mut Table,
+        name: Name,
+        lasting: bool,
+        opened: Option<Settings>,
+    ) -> Result<Arc<Job>> {
         if let Some(why) = &table.closed {
             return Err(error!(EIO, "{why}"));
         } else if table.by_name.contains_key(&name) {
@@ -140,16 +144,9 @@ impl Jobs {
             return Err(error!(EAGAIN, "the sandbox has {MAX_JOBS} jobs; remove finished ones"));
         }
         table.last_serial += 1;
-        let job = Job::new(
-            name,
-            Tape::new(
-                &self.journal,
-                table.last_serial,
-                &self.quota,
-                lasting && self.lasting,
-                self.on_end.clone(),
-            ),
-        )?;
+        let lasting = lasting && self.lasting;
+        let tape = Tape::new(&self.journal, table.last_serial, &self.quota, lasting, self.on_end.clone());
+        let job = Job::new(name, tape, opened)?;
         table.insert(&job);
         Ok(job)
     }

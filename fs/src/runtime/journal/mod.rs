@@ -33,6 +33,8 @@ pub(super) struct Journal {
 
 #[derive(Default)]
 struct Tail {
+    /// Kept open from one append to the next.
+    file: Option<File>,
     len: u64,
     rewritten_len: u64,
     /// Lines that a full disk has held up. Nothing later is written before them.
@@ -116,20 +118,24 @@ impl Journal {
 
     fn flush(&self, tail: &mut Tail) -> Result<()> {
         if !tail.erased {
-            let write = |file: File| {
-                // What was written in part would otherwise be read as if it had been meant.
-                file.write_all_at(&tail.owed, tail.len).inspect_err(|_| drop(file.set_len(tail.len)))
-            };
-            let written = open(&self.dir.join(JOURNAL)).and_then(write);
-            written.map_err(|cause| Error::io("write the sandbox's journal in the store", cause))?;
+            self.append_owed(tail)
+                .map_err(|cause| Error::io("write the sandbox's journal in the store", cause))?;
             tail.len += tail.owed.len() as u64;
             if tail.len > tail.rewritten_len * 2 + SLACK {
                 // It can be tried again when it has doubled once more.
                 tail.len = self.rewrite().unwrap_or(tail.len);
-                tail.rewritten_len = tail.len;
+                (tail.rewritten_len, tail.file) = (tail.len, None);
             }
         }
         (tail.owed, tail.owed_record) = (Vec::new(), 0..0);
+        Ok(())
+    }
+
+    fn append_owed(&self, tail: &mut Tail) -> io::Result<()> {
+        let file = tail.file.take().map_or_else(|| open(&self.dir.join(JOURNAL)), Ok)?;
+        // What was written in part would otherwise be read as if it had been meant.
+        file.write_all_at(&tail.owed, tail.len).inspect_err(|_| drop(file.set_len(tail.len)))?;
+        tail.file = Some(file);
         Ok(())
     }
 
@@ -168,7 +174,8 @@ impl Journal {
 
     /// From now on no daemon will find the sandbox.
     pub(super) fn erase(&self) {
-        self.state.lock().erased = true;
+        let mut tail = self.state.lock();
+        (tail.erased, tail.file) = (true, None);
         let _ = fs::remove_file(self.dir.join(JOURNAL));
     }
 

@@ -136,7 +136,8 @@ impl Visit {
             atime: update.accessed.map(new_time),
             mtime: update.modified.map(new_time),
         };
-        let (stamp, reply) = self.mirror.edit(&self.guest, FileRequest::Change { target: self.target(id)?, change });
+        let (stamp, reply) =
+            self.mirror.edit(&self.guest, FileRequest::Change { target: self.target(id)?, change });
         self.confirm(id, kind, stat_in(reply.await?)?, stamp, owner)
     }
 
