@@ -73,7 +73,10 @@ impl Session {
         tolerate(sethostname(&hello.hostname).step("set the host name"));
         tolerate(sys::reseed_kernel(&self.random_device, &hello.entropy).step("reseed the kernel"));
         guest.name_files.write(&hello.hostname);
-        evaluator.reseed();
+        // A spare is never copied, so the seeds that it took as it started are its own, and unused.
+        if !evaluator.rehearsing {
+            evaluator.reseed();
+        }
         evaluator.rehearsing = hello.hostname == SPARE_NAME;
         let next = match self.phase {
             Phase::Unnamed => Phase::Booted,
