@@ -1,7 +1,7 @@
 //! The syntax of `ctl`, and `wait`, `pause` and `resume`.
 
 use super::support::{AT_GATE, begin, make_gate, open_gate};
-use crate::harness::{NO_BOUNDS, assert_contains, errno, tiny};
+use crate::harness::{NO_BOUNDS, assert_contains, errno, eventually, tiny};
 
 #[test]
 fn untidy_commands_work_and_settings_read_back() {
@@ -59,6 +59,25 @@ fn a_paused_sandbox_keeps_its_jobs_for_later() {
     assert_ne!(sandbox.job("1").state(), "running");
     sandbox.ctl("resume\nresume\nwait");
     assert_eq!(sandbox.answer(), "later\n");
+}
+
+#[test]
+fn a_paused_vmm_stops_waking() {
+    // Just after a start, the guest is often halted with a timer about to go off.
+    for _ in 0..8 {
+        let sandbox = tiny().fork();
+        let status = format!("/proc/{}/status", sandbox.pid());
+        sandbox.ctl("pause");
+        let wakings = || {
+            let text = std::fs::read_to_string(&status).unwrap();
+            text.lines().find(|line| line.starts_with("voluntary_ctxt_switches")).unwrap().to_owned()
+        };
+        eventually("it sleeps", || {
+            let before = wakings();
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            wakings() == before
+        });
+    }
 }
 
 #[test]

@@ -96,8 +96,10 @@ fn arguments(plan: Plan<'_>) -> Result<Vec<String>> {
         "microvm,memory-backend=ram,pit=off,pic=off,rtc=on,ioapic2=off,mem-merge=off,suppress-vmdesc=on",
     );
     if emulated {
-        // Before 8.0, parallel vCPUs can crash a kernel that patches its own code.
-        let threads = if series(&plan.engine.version) < (8, 0) { "single" } else { "multi" };
+        // Before 8.0, parallel vCPUs can crash a kernel that patches its own code. One shared thread is
+        // a last resort: it leaves the timers of a paused guest armed, and QEMU then wakes without end.
+        let is_unsafe = plan.shape.cpus > 1 && series(&plan.engine.version) < (8, 0);
+        let threads = if is_unsafe { "single" } else { "multi" };
         add("-accel", &format!("tcg,tb-size=64,thread={threads}"));
         // x86-64-v2, which binary wheels assume. Without ARAT an idle guest keeps its timer ticking.
         add("-cpu", "Nehalem-v1,+arat");
