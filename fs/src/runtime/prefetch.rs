@@ -6,7 +6,6 @@
 //! a vCPU has read costs two exits and a flush: so a fork is given its copies of those beforehand.
 
 use std::fs::File;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -104,17 +103,11 @@ impl WorkingSet {
         if changed.count() <= MOST_PAGES {
             pages.add(changed);
         }
-        let mut runs: Vec<Range<u64>> = Vec::new();
-        for range in pages.ranges() {
-            match runs.last_mut() {
-                Some(last) if range.start - last.end <= SMALL_GAP => last.end = range.end,
-                _ => runs.push(range.clone()),
-            }
-        }
+        let runs = pages.bridged(SMALL_GAP);
         // It is only advice, so a failure changes nothing.
         tokio::task::spawn_blocking(move || {
             let view = File::open(view).ok()?;
-            runs.iter().try_for_each(|run| {
+            runs.ranges().iter().try_for_each(|run| {
                 let (offset, len) = (run.start.cast_signed(), (run.end - run.start).cast_signed());
                 posix_fadvise(&view, offset, len, PosixFadviseAdvice::POSIX_FADV_WILLNEED).ok()
             })

@@ -96,23 +96,33 @@ pub(super) fn register(userfaultfd: &OwnedFd, addresses: Range<u64>) -> io::Resu
     Ok(())
 }
 
-/// Reports the pages written since they were last reported, and protects them again.
-///
-/// Pages that were merely read from the file count as written the first time. With `skip_file` they
-/// are protected but not reported, which makes the scan several times slower.
-pub(super) fn take_written(
+/// What a scan does with the written pages that it finds. Those that were merely read from the file
+/// count as written until they are first protected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Treatment {
+    Report,
+    /// KVM then drops its mappings of all that was scanned, and the guest must fault them in again.
+    ReportAndProtect,
+    /// The same, but pages of the file are not reported, which is several times slower.
+    ReportOwnAndProtect,
+}
+
+/// Finds the pages written since they were last protected.
+pub(super) fn scan_written(
     pagemap: &File,
     addresses: Range<u64>,
-    skip_file: bool,
+    treatment: Treatment,
     mut report: impl FnMut(Range<u64>),
 ) -> io::Result<()> {
+    let protect = if treatment == Treatment::Report { 0 } else { PM_SCAN_WP_MATCHING };
+    let skip_file = treatment == Treatment::ReportOwnAndProtect;
     let mut found = [Found::default(); 1024];
     let mut start = addresses.start;
     while start < addresses.end {
         let mut scan = Scan {
             size: size_of::<Scan>() as u64,
             // Without the check, a scan of memory that is no longer tracked succeeds and finds nothing.
-            flags: PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC,
+            flags: protect | PM_SCAN_CHECK_WPASYNC,
             start,
             end: addresses.end,
             vec: found.as_mut_ptr() as u64,

@@ -8,9 +8,13 @@ use std::path::Path;
 
 use memmap2::{Advice, MmapMut};
 
+use super::kernel::Treatment;
 use super::pages::PageSet;
 use super::{PAGE_SIZE, kernel, to_usize};
 use crate::process::AddressSpace;
+
+/// Each protecting scan interrupts the vCPUs, which costs more than faulting in a gap this small.
+const SMALL_GAP: u64 = 256 << 10;
 
 const PAGEMAP_FILE: u64 = 1 << 61;
 const PAGEMAP_SWAPPED: u64 = 1 << 62;
@@ -62,12 +66,30 @@ impl Mapping {
         self.regions.iter().try_for_each(|region| kernel::register(userfaultfd, region.addresses.clone()))
     }
 
-    /// See [`kernel::take_written`]. After an error, some writes may have been consumed unreported.
-    pub(super) fn take_written(&self, skip_file: bool) -> io::Result<PageSet> {
+    /// See [`kernel::scan_written`]. After an error, some writes may have been consumed unreported.
+    pub(super) fn written(&self, treatment: Treatment) -> io::Result<PageSet> {
+        let mut whole = PageSet::default();
+        self.regions.iter().for_each(|region| whole.push(region.offsets(region.addresses.clone())));
+        let found = self.scan(&whole, Treatment::Report)?;
+        // A page that is written between the two scans, and outside the second, stays marked for the next.
+        if treatment == Treatment::Report {
+            Ok(found)
+        } else {
+            self.scan(&found.bridged(SMALL_GAP), treatment)
+        }
+    }
+
+    fn scan(&self, among: &PageSet, treatment: Treatment) -> io::Result<PageSet> {
         let mut pages = PageSet::default();
-        for region in &self.regions {
-            let report = |addresses| pages.push(region.offsets(addresses));
-            kernel::take_written(&self.space.pagemap, region.addresses.clone(), skip_file, report)?;
+        for (offsets, address) in self.runs(among) {
+            let offset = |found: u64| found - address + offsets.start as u64;
+            let report = |found: Range<u64>| pages.push(offset(found.start)..offset(found.end));
+            kernel::scan_written(
+                &self.space.pagemap,
+                address..address + offsets.len() as u64,
+                treatment,
+                report,
+            )?;
         }
         Ok(pages)
     }

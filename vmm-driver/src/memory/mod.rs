@@ -12,6 +12,7 @@ use memmap2::{MmapMut, MmapOptions};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
+use kernel::Treatment;
 pub(crate) use kernel::USERFAULTFD_FLAGS;
 pub use kernel::can_track_writes;
 use mapping::Mapping;
@@ -97,12 +98,12 @@ impl Tracker {
         self.located()?.unshare(pages)
     }
 
-    /// The pages written since the last call, or `None` if there is no telling.
-    fn take_written(&mut self, skip_file: bool) -> Option<PageSet> {
+    /// The pages written since they were last protected, or `None` if there is no telling.
+    fn written(&mut self, treatment: Treatment) -> Option<PageSet> {
         if self.tracking != Tracking::On {
             return None;
         }
-        let written = self.mapping.take_written(skip_file).inspect_err(|error| {
+        let written = self.mapping.written(treatment).inspect_err(|error| {
             tracing::warn!(pid = self.pid, %error, "write tracking was lost");
             self.tracking = Tracking::Lost;
         });
@@ -111,11 +112,11 @@ impl Tracker {
 
     /// Brings `owed` up to date, and turns tracking on where it is off and can be had.
     fn catch_up(&mut self) -> io::Result<()> {
-        if self.take_written(true).is_some() || self.mapping.track().is_err() {
+        if self.written(Treatment::ReportOwnAndProtect).is_some() || self.mapping.track().is_err() {
             return Ok(());
         }
         let before = std::mem::replace(&mut self.tracking, Tracking::On);
-        self.take_written(true);
+        self.written(Treatment::ReportOwnAndProtect);
         if before == Tracking::Lost {
             let everything = self.mapping.anonymous().inspect_err(|_| self.tracking = Tracking::Lost)?;
             self.owed.add(&everything);
@@ -171,14 +172,16 @@ impl Capture {
             }
             before = count;
             // Only the first scan has many pages of the file to leave out.
-            round = self.tracker.take_written(false).unwrap_or_default();
+            round = self.tracker.written(Treatment::ReportAndProtect).unwrap_or_default();
         }
         Ok(())
     }
 
     /// Copies the rest. The guest must be paused and its devices saved, since saving writes to it.
     pub(crate) fn finish(&mut self) -> io::Result<()> {
-        let written = if self.mode == CaptureMode::Full { None } else { self.tracker.take_written(false) };
+        // Left unprotected, these few come again in the next capture, and the pause is the shorter for it.
+        let written =
+            if self.mode == CaptureMode::Full { None } else { self.tracker.written(Treatment::Report) };
         let rest = match (written, self.mode) {
             (Some(written), CaptureMode::Live) => written,
             (Some(_), _) => self.tracker.owed.clone(),

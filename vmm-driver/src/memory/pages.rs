@@ -24,6 +24,17 @@ impl PageSet {
         ranges.into_iter().for_each(|range| self.push(range));
     }
 
+    /// These pages, and those in each gap between them of at most `gap` bytes.
+    #[must_use]
+    pub fn bridged(&self, gap: u64) -> Self {
+        let mut bridged = Self::default();
+        for range in &self.0 {
+            let near = bridged.0.last().map(|last| last.end).filter(|end| range.start - end <= gap);
+            bridged.push(near.unwrap_or(range.start)..range.end);
+        }
+        bridged
+    }
+
     pub fn ranges(&self) -> &[Range<u64>] {
         &self.0
     }
@@ -46,6 +57,12 @@ mod tests {
         let mut set = PageSet::default();
         pages.iter().for_each(|page| set.push(page * PAGE_SIZE..(page + 1) * PAGE_SIZE));
         set
+    }
+
+    #[test]
+    fn only_small_gaps_are_bridged() {
+        let bridged = set(&[1, 4, 8, 9, 11].into()).bridged(2 * PAGE_SIZE);
+        assert_eq!(bridged, set(&[1, 2, 3, 4, 8, 9, 10, 11].into()));
     }
 
     proptest! {
