@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -59,7 +60,9 @@ pub fn total_memory() -> Option<u64> {
 }
 
 fn memory_figure(name: &str) -> Option<u64> {
-    let table = fs::read_to_string("/proc/meminfo").ok()?;
+    // Every fork asks, and with no room to start with this would take eight reads.
+    let mut table = String::with_capacity(4096);
+    fs::File::open("/proc/meminfo").ok()?.read_to_string(&mut table).ok()?;
     Some(field(&table, name).strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
 }
 

@@ -11,6 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
+use super::parking::park;
 use crate::error::Result;
 use crate::procfs::ThreadStatus;
 use crate::tree::RENAME_PATIENCE;
@@ -67,7 +68,7 @@ impl Calls {
         let (id, caller, waiting) = (request.request_id(), request.pid(), self.waiting.clone());
         let (interrupt, interrupted) = oneshot::channel();
         waiting.lock().insert(id, interrupt);
-        tokio::spawn(async move {
+        park(&self.executor, async move {
             let give_up = async {
                 let _ = interrupted.await;
                 if let Patience::Some = patience {

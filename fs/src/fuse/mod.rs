@@ -1,6 +1,7 @@
 //! Translates between FUSE and the tree.
 
 mod calls;
+mod parking;
 mod requests;
 mod tables;
 

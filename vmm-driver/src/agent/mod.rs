@@ -4,6 +4,7 @@ mod channel;
 mod pump;
 mod rejoin;
 mod session;
+mod socket;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use tokio::sync::{Notify, oneshot};
 pub use channel::{Channel, ChannelEvent, Outcome, Recorder};
 pub(crate) use pump::Dialer;
 use session::Session;
+pub(crate) use socket::Socket;
 
 use crate::{Error, Result};
 

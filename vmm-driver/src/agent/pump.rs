@@ -1,6 +1,5 @@
 //! The task that dials the guest and moves bytes between the socket and the session.
 
-use std::cell::RefCell;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,31 +7,25 @@ use std::time::Duration;
 
 use forkd_wire::boot::VSOCK_PORT;
 use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::Agent;
+use super::{Agent, Socket};
 
 /// A booting guest refuses connections until its agent listens, and announces nothing.
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 /// A vsock connection that gets no greeting for this long is replaced.
 const REDIAL_AFTER: Duration = Duration::from_secs(20);
 
-thread_local! {
-    /// One read buffer a thread, where one a guest would add up.
-    static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; 256 << 10]);
-}
-
 /// How to reach a guest's agent.
 pub(crate) enum Dialer {
     /// A serial port, which is always connected.
-    Serial(Arc<UnixStream>),
+    Serial(Arc<Socket>),
     /// Firecracker's socket for connections into the guest.
     Vsock(PathBuf),
 }
 
 impl Dialer {
-    async fn dial(&self) -> io::Result<Arc<UnixStream>> {
+    async fn dial(&self) -> io::Result<Arc<Socket>> {
         match self {
             Self::Serial(stream) => Ok(stream.clone()),
             Self::Vsock(path) => {
@@ -40,7 +33,7 @@ impl Dialer {
                 // Firecracker's `OK` line needs no waiting for: it is skipped like any bytes
                 // outside a frame.
                 stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
-                Ok(Arc::new(stream))
+                Socket::new(stream.into_std()?).map(Arc::new)
             }
         }
     }
@@ -67,7 +60,7 @@ async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
         }
         session.dial(stream.clone());
     }
-    let mut dialled = None;
+    let (mut dialled, mut room) = (None, None);
     loop {
         let (flushed, dialling) = {
             let mut session = agent.0.session.lock();
@@ -78,10 +71,11 @@ async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
         };
         dialled = dialling.then(|| dialled.unwrap_or_else(Instant::now));
         let deadline = dialled.unwrap_or_else(Instant::now) + REDIAL_AFTER;
+        room = (!flushed).then(|| room.map_or_else(|| stream.room(), Ok)).transpose()?;
         agent.0.progress.notify_waiters();
         tokio::select! {
-            ready = stream.readable() => ready.and_then(|()| read(agent, &stream))?,
-            ready = stream.writable(), if !flushed => ready?,
+            read = stream.read(|bytes| receive(agent, bytes)) => read?,
+            Some(ready) = async { Some(room.as_ref()?.wait().await) } => ready?,
             () = agent.0.pump.notified() => {}
             () = sleep_until(deadline), if dialling && matches!(dialer, Dialer::Vsock(_)) => {
                 return Err(io::ErrorKind::TimedOut.into());
@@ -92,19 +86,11 @@ async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
     }
 }
 
-fn read(agent: &Agent, stream: &UnixStream) -> io::Result<()> {
-    BUFFER.with_borrow_mut(|buffer| {
-        let count = match stream.try_read(buffer) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-            other => other?,
-        };
-        let mut session = agent.0.session.lock();
-        let received = if session.is_connected() { session.receive(&buffer[..count]) } else { Ok(()) };
-        drop(session);
-        if let Err(breach) = received {
-            agent.end(format!("the guest broke the protocol: {breach}"));
-        }
-        Ok(())
-    })
+fn receive(agent: &Agent, bytes: &[u8]) {
+    let mut session = agent.0.session.lock();
+    let received = if session.is_connected() { session.receive(bytes) } else { Ok(()) };
+    drop(session);
+    if let Err(breach) = received {
+        agent.end(format!("the guest broke the protocol: {breach}"));
+    }
 }

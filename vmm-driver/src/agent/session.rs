@@ -9,9 +9,9 @@ use forkd_wire::{
     ChannelId, Failure, Hello, HostLink, MAX_JOBS, Received, Reply, Request, RunningJob, ToGuest, ToHost,
     Trouble, VERSION, Welcome,
 };
-use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
+use super::Socket;
 use super::channel::{ChannelState, Outcome};
 use super::rejoin::Rejoining;
 
@@ -27,7 +27,7 @@ pub(super) struct Session {
     link: HostLink,
     pub id: u64,
     pub hostname: String,
-    stream: Option<Arc<UnixStream>>,
+    stream: Option<Arc<Socket>>,
     held: bool,
     ended: Option<String>,
     /// From the first greeting.
@@ -153,7 +153,7 @@ impl Session {
     }
 
     /// Greets the guest on a new connection.
-    pub(super) fn dial(&mut self, stream: Arc<UnixStream>) {
+    pub(super) fn dial(&mut self, stream: Arc<Socket>) {
         let hello = Hello {
             version: VERSION,
             session: self.id,

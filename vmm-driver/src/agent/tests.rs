@@ -12,6 +12,7 @@ use tokio::net::UnixStream;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 
+use super::Socket;
 use super::channel::{ChannelEvent, Outcome};
 use super::session::Session;
 
@@ -31,8 +32,7 @@ impl Rig {
     fn connect(&mut self, claimed: &[ChannelId]) -> Result<(), String> {
         let greeting = self.executor.block_on(async {
             let (near, far) = UnixStream::pair().unwrap();
-            near.writable().await.unwrap();
-            self.session.dial(Arc::new(near));
+            self.session.dial(Arc::new(Socket::new(near.into_std().unwrap()).unwrap()));
             self.session.flush().unwrap();
             far.readable().await.unwrap();
             let mut bytes = vec![0; 4096];

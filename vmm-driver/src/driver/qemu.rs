@@ -15,7 +15,7 @@ use super::qmp::Qmp;
 use super::{
     Driver, INITRAMFS, KERNEL, MEMORY, Origin, Plan, Prepared, STATE, disk_name, guest_mac, own_files,
 };
-use crate::agent::Dialer;
+use crate::agent::{Dialer, Socket};
 use crate::engine::series;
 use crate::error::Step;
 use crate::fd::asynchronous;
@@ -60,7 +60,7 @@ pub(super) fn attach(dir: &Path, keepsakes: Vec<OwnedFd>) -> Result<(Box<dyn Dri
             keepsakes.try_into().map_err(|_| io::Error::from(io::ErrorKind::NotFound))?;
         let qemu: Box<dyn Driver> =
             Box::new(Qemu { qmp: Qmp::new(asynchronous(qmp)?), dir: dir.to_owned(), far_serial, met: false });
-        io::Result::Ok((qemu, Dialer::Serial(Arc::new(asynchronous(serial)?))))
+        io::Result::Ok((qemu, Dialer::Serial(Arc::new(Socket::new(serial.into())?))))
     };
     attach().step("take QEMU's sockets")
 }
