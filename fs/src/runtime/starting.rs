@@ -97,6 +97,10 @@ impl Runtime {
         *console.lock() = its_own;
         let was_spare = matches!(machine, Machine::Rehearsed(_));
         let vm = self.restore(&image, machine, &name, &mut unwanted).await?;
+        // A spare's rehearsal, or a guest that wakes, writes pages that a plain fork would not.
+        if !was_spare && session.is_none() {
+            image.first_writes.offer(&vm).await;
+        }
         let limited = AtomicBool::new(image.stored.limited);
         let guest = Guest::new(key, vm, image, limited);
         let answer = async {
@@ -189,7 +193,6 @@ impl Runtime {
         };
         vm.stop_on(restored).await?;
         image.working_set.offer(&vm).await;
-        image.first_writes.offer(&vm).await;
         Ok(vm)
     }
 
