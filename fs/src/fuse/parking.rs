@@ -30,6 +30,8 @@ impl Wake for Spot {
 }
 
 /// Polls `future` here, and spawns it on `executor` when it is first woken.
+///
+/// The executor must never shut down. It would then drop the future in the waker, under the waker's locks.
 pub(super) fn park(executor: &Handle, future: impl Future<Output = ()> + Send + 'static) {
     let spot = Arc::new(Spot { executor: executor.clone(), place: Mutex::new(Place::BeingPolled) });
     let (mut future, waker) = (Box::pin(future), Waker::from(spot.clone()));

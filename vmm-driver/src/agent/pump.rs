@@ -71,11 +71,13 @@ async fn converse(agent: &Agent, dialer: &Dialer) -> io::Result<()> {
         };
         dialled = dialling.then(|| dialled.unwrap_or_else(Instant::now));
         let deadline = dialled.unwrap_or_else(Instant::now) + REDIAL_AFTER;
-        room = (!flushed).then(|| room.map_or_else(|| stream.room(), Ok)).transpose()?;
+        room = if flushed { None } else { room.or_else(|| stream.room().ok()) };
         agent.0.progress.notify_waiters();
         tokio::select! {
             read = stream.read(|bytes| receive(agent, bytes)) => read?,
             Some(ready) = async { Some(room.as_ref()?.wait().await) } => ready?,
+            // Watching for room takes a descriptor, and there may be none left.
+            () = sleep(RETRY_AFTER), if !flushed && room.is_none() => {}
             () = agent.0.pump.notified() => {}
             () = sleep_until(deadline), if dialling && matches!(dialer, Dialer::Vsock(_)) => {
                 return Err(io::ErrorKind::TimedOut.into());
