@@ -74,3 +74,29 @@ impl Shared {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::super::LocalLauncher;
+    use super::*;
+    use crate::{Accelerator, Vmm};
+
+    #[test]
+    fn a_vmm_that_fails_for_a_while_does_not_cost_the_jail() {
+        let dir = tempfile::tempdir().unwrap();
+        let program = dir.path().join("vmm");
+        let (vmm, accelerator) = (Vmm::Qemu, Accelerator::Tcg);
+        let engine = Engine { vmm, accelerator, program: program.clone(), version: "1".into() };
+        let launcher = LocalLauncher::with(dir.path(), false, Default::default());
+
+        symlink("/bin/false", &program).unwrap();
+        assert!(launcher.0.know(&engine).fault.as_ref().unwrap().contains("exited with status 1"));
+        fs::remove_file(&program).unwrap();
+        symlink("/bin/true", &program).unwrap();
+        let known = launcher.0.know(&engine);
+        assert_eq!(known.fault, None);
+        assert_eq!(known.abilities.isolation, launcher.0.probe(&engine).abilities.isolation);
+    }
+}
