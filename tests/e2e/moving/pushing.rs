@@ -1,6 +1,6 @@
 //! `push` and `pull`.
 
-use std::process::Command;
+use std::process::{Command, Output};
 
 use super::packs::{noted_branch, stored_files};
 use super::registry::Registry;
@@ -11,7 +11,10 @@ const DOWNLOAD: &str = "GET /v2/team/app/blobs/";
 
 /// What a command that must succeed says.
 fn said(mut command: Command) -> String {
-    let output = command.output().unwrap();
+    said_in(&command.output().unwrap())
+}
+
+fn said_in(output: &Output) -> String {
     assert!(output.status.success(), "{}", text(&output.stderr));
     text(&output.stderr)
 }
@@ -50,9 +53,11 @@ fn only_what_the_other_side_lacks_travels_even_after_an_interruption() {
     registry.cut_after(sizes[..3].iter().sum::<i64>() + sizes[3] / 2, false);
     refuse(&mut pull("one"));
     assert_eq!(stored_files(&other), "");
-    // This time it breaks once, and heals.
-    registry.cut_after(sizes[3] / 2, true);
-    assert_contains(&said(pull("one")), "Fetched 2 of 5 parts");
+    // This time it breaks once, and heals. Meanwhile gc must leave its files alone.
+    let (pulling, stall) = registry.stall(pull("one"), sizes[3] / 2);
+    succeed(&mut other.forkd(&["gc"]));
+    drop(stall);
+    assert_contains(&said_in(&pulling.wait_with_output().unwrap()), "Fetched 2 of 5 parts");
     registry.requests("");
     assert_contains(&said(pull("two")), "Fetched 1 of 5 parts");
     assert_eq!(registry.requests(DOWNLOAD).len(), 2, "the description and the diff");
@@ -62,4 +67,13 @@ fn only_what_the_other_side_lacks_travels_even_after_an_interruption() {
     assert_contains(&said(pull("two")), "Already here");
     let bake = other.forkd(&["bake", "x", "--image", &registry.reference("two")]);
     assert_contains(&refuse(&mut registry.logged_in(bake)), "forkd pull");
+}
+
+#[test]
+#[ignore = "soak: it waits five minutes for a timeout"]
+fn a_push_that_the_registry_stops_reading_starts_again() {
+    let registry = Registry::start();
+    let push = registry.logged_in(shared().forkd(&["push", tiny().name(), &registry.reference("one")]));
+    let (pushing, _stall) = registry.stall(push, 24 << 20);
+    assert_contains(&said_in(&pushing.wait_with_output().unwrap()), "sent 4 of 4 parts");
 }

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tempfile::TempDir;
 
@@ -38,6 +38,10 @@ struct Relay {
     /// How many more bytes pass, in both directions together.
     budget: AtomicI64,
     heals: AtomicBool,
+    /// Since the budget was set.
+    cuts: AtomicU32,
+    /// A cut waits for it.
+    stall: Mutex<()>,
 }
 
 fn serve(each: impl Fn(TcpStream) + Send + Sync + 'static) -> String {
@@ -66,6 +70,8 @@ impl Relay {
                 if self.heals.load(Ordering::SeqCst) {
                     self.budget.store(i64::MAX, Ordering::SeqCst);
                 }
+                self.cuts.fetch_add(1, Ordering::SeqCst);
+                drop(self.stall.lock());
                 break;
             } else if to.write_all(&buffer[..count]).is_err() {
                 break;
@@ -145,7 +151,18 @@ impl Registry {
     /// Cuts a connection after `bytes`, and unless it `heals`, every later one too.
     pub fn cut_after(&self, bytes: i64, heals: bool) {
         self.relay.heals.store(heals, Ordering::SeqCst);
+        self.relay.cuts.store(0, Ordering::SeqCst);
         self.relay.budget.store(bytes, Ordering::SeqCst);
+    }
+
+    /// Starts `command`, and returns once one of its connections has fallen silent after `bytes`. That one is
+    /// cut when the guard is dropped.
+    pub fn stall(&self, mut command: Command, bytes: i64) -> (Child, MutexGuard<'_, ()>) {
+        let guard = self.relay.stall.lock().unwrap();
+        self.cut_after(bytes, true);
+        let child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        eventually("it stalls", || self.relay.cuts.load(Ordering::SeqCst) > 0);
+        (child, guard)
     }
 }
 
