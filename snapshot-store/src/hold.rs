@@ -4,16 +4,14 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::{fs, io};
 
-use crate::{Digest, Name, Object, Result, Store, files};
+use crate::{Digest, Name, Object, Result, Store, files, staging};
 
 impl Store {
     /// Keeps `layer` from [`gc`](Self::gc) until `holder` [lets go](Self::let_go), through any
     /// restart. The caller must have the layer open.
     pub fn hold(&self, holder: &Name, layer: &Digest) -> Result<()> {
         let (path, _tags) = (self.hold_path(holder), self.lock_tags()?);
-        // No holder can have this name.
-        let new = self.holds_dir().join(".new");
-        let _ = fs::remove_file(&new);
+        let (new, _pin) = staging::reserve(self)?;
         let made = symlink(layer.to_string(), &new)
             .and_then(|()| fs::rename(&new, &path))
             .and_then(|()| files::sync_dir(&self.holds_dir()));

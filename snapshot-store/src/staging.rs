@@ -18,8 +18,14 @@ use crate::{Digest, Object, Result, Store};
 /// The disk is set to work after each stretch of this size, so that little is left for the sync.
 const STRETCH: usize = 8 << 20;
 
-/// A file being written. It has no name until [`sync`](Self::sync) where the filesystem allows
-/// that. Its name in `tmp/` is pinned, so `gc` removes it exactly when its writer has died.
+/// A new name in `tmp/`. It is pinned, so `gc` removes what has it exactly when its writer has died.
+pub(crate) fn reserve(store: &Store) -> Result<(PathBuf, Pin)> {
+    let unique = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
+    let name = Digest::of(&unique.to_le_bytes());
+    Ok((store.tmp_dir().join(name.to_string()), store.pins().pin(&name)?))
+}
+
+/// A file being written. It has no name until [`sync`](Self::sync) where the filesystem allows that.
 pub(crate) struct Staged {
     file: File,
     path: PathBuf,
@@ -37,10 +43,7 @@ impl Staged {
     }
 
     fn create_as(store: &Store, mode: u32, object: &Object, anonymous: bool) -> Result<Self> {
-        let unique = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
-        let name = Digest::of(&unique.to_le_bytes());
-        let pin = store.pins().pin(&name)?;
-        let path = store.tmp_dir().join(name.to_string());
+        let (path, pin) = reserve(store)?;
         let mut options = File::options();
         options.read(true).write(true).mode(mode);
         let unnamed = anonymous.then(|| options.clone().custom_flags(libc::O_TMPFILE).open(store.tmp_dir()));

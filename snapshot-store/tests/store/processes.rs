@@ -94,6 +94,35 @@ fn a_kill_at_any_moment_keeps_every_acknowledged_tag() {
 }
 
 #[test]
+fn a_kill_at_any_moment_leaves_no_half_of_a_hold() {
+    if let Some(dir) = helper_dir() {
+        let store = Store::open(&dir).unwrap();
+        let chain = layer(&store, None, &[]);
+        let stop = thread::spawn(wait_for_end_of_input);
+        eprintln!("holding");
+        while !stop.is_finished() {
+            store.hold(&name("a"), &chain.id()).unwrap();
+        }
+        return;
+    }
+    let store = Scratch::new();
+    for round in 0..60 {
+        let mut other = Other::start(&store);
+        assert_eq!(other.line(), "holding");
+        thread::sleep(std::time::Duration::from_micros(round * 50));
+        drop(other);
+
+        assert_clean(&store);
+        store.let_go(&name("a")).unwrap();
+        store.gc().unwrap();
+        for dir in ["holds", "tmp"] {
+            let left: Vec<_> = fs::read_dir(store.dir().join(dir)).unwrap().collect();
+            assert!(left.is_empty(), "round {round}: {left:?}");
+        }
+    }
+}
+
+#[test]
 fn gc_in_another_process_takes_nothing_that_is_needed() {
     if let Some(dir) = helper_dir() {
         let store = Store::open(&dir).unwrap();
