@@ -121,8 +121,10 @@ pub fn assert_no_orphans(host: &Host) {
         vmms(host) == pids.chain(waiting(host)).collect()
     });
     eventually("every journal has a sandbox", || stored(host, "sandboxes") == infos().len());
-    eventually("every hold has a sleeper", || {
-        stored(host, "holds") == infos().iter().filter(|info| info["state"] == "hibernated").count()
+    let sleepers = || infos().iter().filter(|info| info["state"] == "hibernated").count();
+    let holds = Dir::at(host.store.clone()).list("holds");
+    eventually(&format!("the holds {holds:?} become one for each of {} sleepers", sleepers()), || {
+        stored(host, "holds") == sleepers()
     });
 }
 
