@@ -16,6 +16,8 @@ use crate::{Error, Reference, Result, parse, read_document, shown};
 pub(super) const ATTEMPTS: u32 = 5;
 const FIRST_DELAY: Duration = Duration::from_millis(200);
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
+/// A write that the kernel takes part of starts the wait again, so a stall lasts about three of these.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// For an answer, or a body. A download that has moved by then goes on in another request.
 const LONG_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -72,7 +74,7 @@ impl Session {
             .user_agent(concat!("forkd/", env!("CARGO_PKG_VERSION")))
             .timeout_resolve(Some(STEP_TIMEOUT))
             .timeout_connect(Some(STEP_TIMEOUT))
-            .timeout_per_write(Some(LONG_TIMEOUT))
+            .timeout_per_write(Some(WRITE_TIMEOUT))
             .timeout_recv_response(Some(LONG_TIMEOUT))
             .timeout_recv_body(Some(LONG_TIMEOUT));
         if local {

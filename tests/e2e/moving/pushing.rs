@@ -70,7 +70,7 @@ fn only_what_the_other_side_lacks_travels_even_after_an_interruption() {
 }
 
 #[test]
-#[ignore = "soak: it waits five minutes for a timeout"]
+#[ignore = "soak: it waits minutes for a timeout"]
 fn a_push_that_the_registry_stops_reading_starts_again() {
     let registry = Registry::start();
     let push = registry.logged_in(shared().forkd(&["push", tiny().name(), &registry.reference("one")]));
