@@ -7,6 +7,7 @@ Each runs in bash, in the directory of a new child of `py311`, which is also `$b
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from servers import Registry, busybox_root, run
@@ -104,10 +105,12 @@ def test_an_example_runs(script, request):
     for text, fixture in [("rootfs.tar", "rootfs"), ("registry.example/team/envs", "repository")]:
         if text in script:
             script = script.replace(text, request.getfixturevalue(fixture))
+    # The cache must not move with HOME: the nested host could not fill it again.
+    cache = {"XDG_CACHE_HOME": str(Path.home() / ".cache")}
     done = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", script],
         cwd=box,
-        env=tree.env | {"box": str(box), "HOME": str(home)},
+        env=cache | tree.env | {"box": str(box), "HOME": str(home)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
