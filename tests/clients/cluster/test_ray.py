@@ -32,6 +32,12 @@ def status(tree):
     return json.loads((tree.root / ".status").read_text())
 
 
+def busy_vmms(tree):
+    """All but the standbys, which linger for the next fork."""
+    now = status(tree)
+    return set(map(int, children(now["keeper_pid"]))) - set(now["waiting_pids"])
+
+
 class Site:
     """The cluster, and a third tree where snapshots are made."""
 
@@ -88,8 +94,7 @@ def site(whole_site):
             site.engine.kill(name)
             tree.forkd("mount", "--start-timeout", "5m")
         eventually("no sandbox is left", lambda tree=tree: status(tree)["sandboxes"] == 0)
-        keeper = status(tree)["keeper_pid"]
-        eventually("no VMM is left", lambda keeper=keeper: not children(keeper))
+        eventually("no VMM is left", lambda tree=tree: not busy_vmms(tree))
         assert not [tag for tag in tags(tree) if "transit" in tag]
         for tag in tags(tree):
             (tree.root / tag).rmdir()
