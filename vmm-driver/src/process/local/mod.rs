@@ -69,7 +69,8 @@ struct Known {
 struct Child {
     pid: u32,
     pidfd: PidFd,
-    address_space: AddressSpace,
+    /// It cannot be had of a process that has ended already.
+    address_space: io::Result<AddressSpace>,
     output: UnixStream,
 }
 
@@ -154,12 +155,12 @@ impl Shared {
         }
         let jail = Jail { isolation: known.abilities.isolation, bare: self.bare, outfit: &known.outfit };
         let cgroup = self.cgroup_for(&launch)?;
-        let Child { pid, pidfd, address_space, output } =
-            spawn(jail, &launch, &cgroup).map_err(|failure| {
-                let starved = cgroup.cause_of_death(launch.restraints.memory_bytes);
-                starved
-                    .map_or(failure, |how| Failure { errno: libc::ENOMEM, message: format!("the VMM {how}") })
-            })?;
+        let explain = |failure| {
+            let starved = cgroup.cause_of_death(launch.restraints.memory_bytes);
+            starved.map_or(failure, |how| Failure { errno: libc::ENOMEM, message: format!("the VMM {how}") })
+        };
+        let Child { pid, pidfd, address_space, output } = spawn(jail, &launch, &cgroup).map_err(explain)?;
+        let address_space = address_space.map_err(|cause| explain(abort(pid, &pidfd, cause)))?;
         let watched = pidfd.try_clone().map_err(|cause| abort(pid, &pidfd, cause))?;
         let ward = Arc::new(Ward::new(self, known, &launch, pid, cgroup));
 
@@ -208,7 +209,7 @@ fn spawn(jail: Jail<'_>, launch: &Launch, cgroup: &Cgroup) -> Result<Child, Fail
     let (pidfd, failed) = spawned.finish()?;
     // Where ptrace is forbidden, the VMM runs without write tracking.
     let traced = traced && !failed.iter().any(|attempt| attempt == jail::TRACE);
-    let address_space = address_space(pid, &pidfd, traced).map_err(|cause| abort(pid, &pidfd, cause))?;
+    let address_space = address_space(pid, &pidfd, traced);
     Ok(Child { pid, pidfd, address_space, output })
 }
 

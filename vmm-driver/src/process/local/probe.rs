@@ -6,7 +6,7 @@ use std::io::Read;
 use forkd_net::Gateway;
 use nix::unistd::geteuid;
 
-use super::{Known, Shared, spawn};
+use super::{Known, Shared, abort, spawn};
 use crate::Engine;
 use crate::process::jail::{Jail, Outfit};
 use crate::process::{Abilities, Isolation, Launch, OWN_DIR, Restraints, status};
@@ -66,6 +66,12 @@ impl Shared {
         };
         let cgroup = self.cgroup_for(&launch).map_err(|failure| failure.message)?;
         let mut child = spawn(jail, &launch, &cgroup).map_err(|failure| failure.message)?;
+        // A trial may be over before it is taken hold of. That is no fault of the jail.
+        if let Err(cause) = child.address_space
+            && !has_no_memory(child.pid)
+        {
+            return Err(abort(child.pid, &child.pidfd, cause).message);
+        }
         let mut said = String::new();
         let _ = child.output.read_to_string(&mut said);
         match status::reap(child.pid) {
@@ -73,6 +79,11 @@ impl Shared {
             how => Err(format!("{} {how} in a trial run: {}", engine.vmm, said.trim())),
         }
     }
+}
+
+/// True from early in its exit, before it can be reaped.
+fn has_no_memory(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/statm")).is_ok_and(|sizes| sizes.starts_with("0 "))
 }
 
 #[cfg(test)]
@@ -92,7 +103,8 @@ mod tests {
         let launcher = LocalLauncher::with(dir.path(), false, Default::default());
 
         symlink("/bin/false", &program).unwrap();
-        assert!(launcher.0.know(&engine).fault.as_ref().unwrap().contains("exited with status 1"));
+        let fault = launcher.0.know(&engine).fault.clone().unwrap();
+        assert!(fault.contains("exited with status 1"), "{fault}");
         fs::remove_file(&program).unwrap();
         symlink("/bin/true", &program).unwrap();
         let known = launcher.0.know(&engine);
