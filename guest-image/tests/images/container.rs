@@ -3,7 +3,7 @@
 use forkd_oci::{Descriptor, Digest, MANIFEST_TYPE, Manifest};
 use serde_json::json;
 
-use crate::support::{Scratch, quiet};
+use crate::support::{Scratch, assert_contains, quiet};
 
 #[test]
 fn a_layer_that_is_only_declared_makes_no_room_for_a_bomb() {
@@ -26,6 +26,5 @@ fn a_layer_that_is_only_declared_makes_no_room_for_a_bomb() {
     scratch.write("layout/index.json", json!({ "manifests": [entry] }).to_string());
 
     let name = format!("oci:{}", scratch.path("layout").display());
-    let refusal = scratch.cache.container_root(&name, &quiet).unwrap_err().to_string();
-    assert!(refusal.contains("times their stored size"), "{refusal}");
+    assert_contains(scratch.cache.container_root(&name, &quiet).unwrap_err(), "times their stored size");
 }

@@ -148,3 +148,8 @@ pub fn tag_layer(host: &Host, chain: &forkd_store::Chain) -> Dir {
 pub fn exec_beside(sandbox: &Dir, script: &str) -> String {
     sandbox.new_job(&unique("beside")).exec(script)
 }
+
+/// The number of entries in a directory of the store.
+pub fn stored(host: &Host, dir: &str) -> usize {
+    fs::read_dir(host.store.join(dir)).map_or(0, Iterator::count)
+}

@@ -78,15 +78,13 @@ fn a_layer_is_reclaimed_once_its_last_user_has_gone() {
 fn compact_leaves_a_snapshot_that_was_replaced_meanwhile() {
     let host = private_host();
     let snapshot = branch(&host, &host.tag("tiny").fork(), "");
-    let (tags, layers) =
-        (host.store.join("tags"), || fs::read_dir(host.store.join("layers")).unwrap().count());
-    let before = layers();
+    let (tags, before) = (host.store.join("tags"), stored(&host, "layers"));
     std::thread::scope(|scope| {
         // Every change to a tag waits for this lock.
         let lock = fs::File::open(&tags).unwrap();
         lock.lock().unwrap();
         let compacting = scope.spawn(|| snapshot.try_ctl("compact"));
-        eventually("the flat layer is written", || layers() > before);
+        eventually("the flat layer is written", || stored(&host, "layers") > before);
         fs::copy(tags.join("tiny"), tags.join(snapshot.name())).unwrap();
         lock.unlock().unwrap();
         assert_eq!(errno(compacting.join().unwrap()), libc::EBUSY);

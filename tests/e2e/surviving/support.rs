@@ -106,11 +106,6 @@ pub fn sandboxes(host: &Host) -> Vec<Dir> {
     tags(host).iter().flat_map(|tag| under(&host.tag(tag))).collect()
 }
 
-/// The number of entries in a directory of the store.
-pub fn stored(host: &Host, dir: &str) -> usize {
-    fs::read_dir(host.store.join(dir)).map_or(0, Iterator::count)
-}
-
 /// Waits until every VMM, journal and hold belongs to a sandbox in the tree, or waits for one.
 #[track_caller]
 pub fn assert_no_orphans(host: &Host) {
