@@ -203,14 +203,15 @@ impl Capture {
         // Left unprotected, these few come again in the next capture, and the pause is the shorter for it.
         let written =
             if self.mode == CaptureMode::Full { None } else { self.tracker.written(ScanMode::Report) };
-        let rest = match (written, self.mode) {
-            (Some(written), CaptureMode::Live) => written,
-            (Some(_), _) => self.tracker.unsaved.clone(),
-            (None, mode) => {
-                self.mode = if mode == CaptureMode::Live { CaptureMode::Diff } else { mode };
-                self.tracker.add_all_changes()?;
-                self.tracker.unsaved.clone()
+        if written.is_none() {
+            if self.mode == CaptureMode::Live {
+                self.mode = CaptureMode::Diff;
             }
+            self.tracker.add_all_changes()?;
+        }
+        let rest = match written {
+            Some(written) if self.mode == CaptureMode::Live => written,
+            _ => self.tracker.unsaved.clone(),
         };
         self.copy(&rest)
     }
