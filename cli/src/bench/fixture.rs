@@ -19,6 +19,11 @@ use crate::mounted::Mounted;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
+/// Whether Ctrl-C or SIGTERM has come.
+pub fn interrupted() -> bool {
+    INTERRUPTED.load(Ordering::Relaxed)
+}
+
 /// What a child is given to run, and its answer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Workload {
@@ -91,7 +96,7 @@ pub fn vmm_pid(sandbox: &Sandbox) -> Result<u32> {
 
 /// The milliseconds that `work` takes, and its result. After Ctrl-C it fails, so that all is removed.
 pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
-    ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+    ensure!(!interrupted(), "interrupted");
     let began = Instant::now();
     let result = work()?;
     Ok((began.elapsed().as_secs_f64() * 1000.0, result))
@@ -246,7 +251,7 @@ impl Fixture {
         let (limits, began) = (self.tree.status.limits, Instant::now());
         let mut forked = began;
         while limits.standby > 0 && snapshot.json::<Value>("info")?["standby"] != true {
-            ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+            ensure!(!interrupted(), "interrupted");
             ensure!(began.elapsed() < limits.start_timeout(), "{} gets no standby", snapshot.tag);
             std::thread::sleep(Duration::from_millis(50));
             // It lapses some time after the last fork.

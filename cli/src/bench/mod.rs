@@ -25,7 +25,7 @@ mod serial;
 mod spares;
 mod spinners;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use forkd_bake::step;
 
@@ -34,7 +34,7 @@ use crate::progress::show;
 use fixture::Fixture;
 use report::Report;
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Part {
     Forks,
     Spares,
@@ -59,6 +59,11 @@ enum Part {
 }
 
 impl Part {
+    /// As `--only` spells it.
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
     fn title(self) -> &'static str {
         match self {
             Self::Forks => "Measuring forks",
@@ -156,9 +161,18 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let fixture = Fixture::new(tree, &tag, args.rounds.into())?;
     let mut report = Report::new(&fixture, &tag);
+    let mut failures = Vec::new();
     for part in Part::value_variants().iter().filter(|part| args.only.contains(part)) {
-        step(&show, part.title(), |_| part.measure(&fixture, args, &mut report))?;
+        if let Err(error) = step(&show, part.title(), |_| part.measure(&fixture, args, &mut report)) {
+            report.cannot(&part.name(), &format!("{error:#}"));
+            failures.push(format!("{}: {error:#}", part.name()));
+        }
+        if fixture::interrupted() {
+            break;
+        }
     }
     crate::print(&if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });
+    ensure!(!fixture::interrupted(), "interrupted");
+    ensure!(failures.is_empty(), "could not measure {}", failures.join("; "));
     Ok(())
 }

@@ -45,7 +45,7 @@ pub struct Report {
     rounds: usize,
     figures: Vec<Figure>,
     targets: Vec<Target>,
-    /// What could not be measured with this snapshot, and why.
+    /// What could not be measured, and why.
     not_measured: Vec<String>,
 }
 

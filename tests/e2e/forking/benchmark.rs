@@ -58,6 +58,21 @@ fn the_benchmark_loads_the_daemon_and_cleans_up() {
 }
 
 #[test]
+fn a_part_that_fails_loses_no_other_figure() {
+    let host = Host::new(&["--max-sandboxes", "3"]);
+    host.bake_tiny("only", &[]);
+    let options = ["bench", "--json", "--rounds", "1", "--paused", "4", "--only", "crowd,packs"];
+    let output = host.forkd(&options).output().unwrap();
+    assert!(!output.status.success());
+    assert_contains(&text(&output.stderr), "could not measure crowd");
+
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_contains(report["not_measured"][0].as_str().unwrap(), "--max-sandboxes");
+    assert!(names(&report, "figures").contains(&"unpack".to_owned()));
+    assert_eq!(host.status()["sandboxes"], 0);
+}
+
+#[test]
 #[ignore = "soak: every part of the benchmark"]
 fn the_whole_benchmark_runs() {
     let host = Host::new(&["--start-timeout", "5m"]);
