@@ -5,12 +5,12 @@ use std::process::Command;
 use std::{fs, io};
 
 use super::transit::LINK_PREFIX;
-use crate::netlink::Socket;
+use crate::netlink::{Socket, byte};
 use crate::nft::IPV4;
 use crate::nft::list::{self, Chain};
 
 /// The family of tables that see both IPv4 and IPv6.
-const INET: u8 = 1;
+const INET: u8 = byte(libc::NFPROTO_INET);
 
 /// What matters here of a rule, of nftables or of legacy iptables.
 struct Rule<'a> {

@@ -5,12 +5,12 @@ use std::net::SocketAddrV4;
 
 use nix::errno::Errno;
 
-use super::{Attributes, Socket, find, find_array, unless};
+use super::{Attributes, Socket, byte, find, find_array, unless};
 use crate::policy::ranges::Cidr;
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
-const HEADER: [u8; 4] = [2, 0, 0, 0];
+const HEADER: [u8; 4] = [byte(libc::NFPROTO_IPV4), 0, 0, 0];
 
 const ORIGINAL: u16 = 1;
 const ZONE: u16 = 18;

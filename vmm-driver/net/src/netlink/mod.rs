@@ -16,6 +16,12 @@ pub use message::{Attributes, attributes, find, find_array, find_text};
 /// The most that the kernel puts in one datagram of a dump.
 const DATAGRAM: usize = 32 << 10;
 
+/// One of libc's constants, for a field of one byte.
+pub const fn byte(constant: libc::c_int) -> u8 {
+    let [byte, 0, 0, 0] = constant.to_le_bytes() else { panic!("the constant does not fit in a byte") };
+    byte
+}
+
 pub struct Socket(OwnedFd);
 
 impl Socket {

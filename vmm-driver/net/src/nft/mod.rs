@@ -1,4 +1,4 @@
-//! nf_tables transactions. The numbers are those of `linux/netfilter/nf_tables.h`.
+//! nf_tables transactions. libc lacks the numbers of attributes, which are those of `linux/netfilter/nf_tables.h`.
 
 pub mod list;
 mod rule;
@@ -7,29 +7,29 @@ use std::io;
 
 use libc::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, c_int};
 
-use crate::netlink::{Attributes, Socket};
+use crate::netlink::{Attributes, Socket, byte};
 pub use rule::{Address, Rule, State, Verdict};
 
 /// The family of all our tables. Neither end of an uplink has an IPv6 address or route.
-pub const IPV4: u8 = 2;
+pub const IPV4: u8 = byte(libc::NFPROTO_IPV4);
 
-const SUBSYSTEM: u8 = 10;
-const BATCH_BEGIN: u16 = 16;
-const BATCH_END: u16 = 17;
+const SUBSYSTEM: u8 = byte(libc::NFNL_SUBSYS_NFTABLES);
+const BATCH_BEGIN: u8 = byte(libc::NFNL_MSG_BATCH_BEGIN);
+const BATCH_END: u8 = byte(libc::NFNL_MSG_BATCH_END);
 
 #[derive(Clone, Copy)]
 enum Operation {
-    NewTable = 0,
-    GetTable = 1,
-    DeleteTable = 2,
-    NewChain = 3,
-    GetChain = 4,
-    NewRule = 6,
-    GetRule = 7,
-    DeleteRule = 8,
-    NewSet = 9,
-    NewElements = 12,
-    DeleteElements = 14,
+    NewTable = libc::NFT_MSG_NEWTABLE as isize,
+    GetTable = libc::NFT_MSG_GETTABLE as isize,
+    DeleteTable = libc::NFT_MSG_DELTABLE as isize,
+    NewChain = libc::NFT_MSG_NEWCHAIN as isize,
+    GetChain = libc::NFT_MSG_GETCHAIN as isize,
+    NewRule = libc::NFT_MSG_NEWRULE as isize,
+    GetRule = libc::NFT_MSG_GETRULE as isize,
+    DeleteRule = libc::NFT_MSG_DELRULE as isize,
+    NewSet = libc::NFT_MSG_NEWSET as isize,
+    NewElements = libc::NFT_MSG_NEWSETELEM as isize,
+    DeleteElements = libc::NFT_MSG_DELSETELEM as isize,
 }
 
 impl Operation {
@@ -66,11 +66,11 @@ const PORT_TYPE: u32 = 13;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Hook {
-    Input = 1,
-    Forward = 2,
-    Output = 3,
+    Input = libc::NF_INET_LOCAL_IN as isize,
+    Forward = libc::NF_INET_FORWARD as isize,
+    Output = libc::NF_INET_LOCAL_OUT as isize,
     /// Sees the first packet of each flow.
-    SourceNat = 4,
+    SourceNat = libc::NF_INET_POST_ROUTING as isize,
 }
 
 #[derive(Clone, Copy)]
@@ -124,8 +124,13 @@ impl<'a> Batch<'a> {
 
     /// Makes a chain that the kernel calls. What no rule decides is accepted.
     pub fn add_hook(&mut self, name: &str, hook: Hook, rules: impl IntoIterator<Item = Rule>) {
-        let (kind, priority) = if hook == Hook::SourceNat { ("nat", 100) } else { ("filter", 0) };
-        let place = Attributes::new().big(HOOK_NUMBER, hook as u32).big(HOOK_PRIORITY, priority);
+        let (kind, priority) = if hook == Hook::SourceNat {
+            ("nat", libc::NF_IP_PRI_NAT_SRC)
+        } else {
+            ("filter", libc::NF_IP_PRI_FILTER)
+        };
+        let place =
+            Attributes::new().big(HOOK_NUMBER, hook as u32).big(HOOK_PRIORITY, priority.cast_unsigned());
         let chain = self.object().text(CHAIN_NAME, name).nest(CHAIN_HOOK, place).text(CHAIN_TYPE, kind);
         self.push(Operation::NewChain, NLM_F_CREATE, chain);
         self.add_rules(name, rules);
@@ -178,8 +183,8 @@ impl<'a> Batch<'a> {
     }
 }
 
-fn boundary(kind: u16) -> Vec<u8> {
-    Attributes::after(&[0, 0, 0, SUBSYSTEM]).request(kind, 0)
+fn boundary(kind: u8) -> Vec<u8> {
+    Attributes::after(&[0, 0, 0, SUBSYSTEM]).request(kind.into(), 0)
 }
 
 fn value(bytes: &[u8]) -> Attributes {

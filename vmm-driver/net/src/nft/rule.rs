@@ -6,7 +6,7 @@
 use std::net::Ipv4Addr;
 
 use super::{IPV4, LIST_ITEM, value};
-use crate::netlink::Attributes;
+use crate::netlink::{Attributes, byte};
 use crate::policy::ranges::Cidr;
 
 /// The register that every test uses, and the second word of it.
@@ -61,9 +61,9 @@ fn fields() -> Attributes {
 
 /// Tests.
 impl Rule {
-    pub const TCP: u8 = 6;
-    pub const UDP: u8 = 17;
-    pub const ICMP: u8 = 1;
+    pub const TCP: u8 = byte(libc::IPPROTO_TCP);
+    pub const UDP: u8 = byte(libc::IPPROTO_UDP);
+    pub const ICMP: u8 = byte(libc::IPPROTO_ICMP);
     pub const FIN: u8 = 1;
     pub const SYN: u8 = 2;
 

@@ -13,11 +13,11 @@ use forkd_wire::boot::{GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC, TAP};
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, sendto, socket};
 
-use crate::netlink::Socket;
 use crate::netlink::flows::Flow;
+use crate::netlink::{Socket, byte};
 use crate::policy::ranges::Cidr;
 
-const TCP: u8 = 6;
+const TCP: u8 = byte(libc::IPPROTO_TCP);
 /// Linux answers a stray bare ACK only twice a second, and a stray FIN always.
 const FIN_ACK: u8 = 0x11;
 const ETHERTYPE_IPV4: [u8; 2] = [8, 0];
