@@ -6,7 +6,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use forkd_bake::dockerfile::STEP_PREFIX;
 use forkd_client::{Id, Name, Tree, user_name};
 use forkd_fs::units::format_size;
 use serde_json::{Value, json};
@@ -58,8 +57,7 @@ impl Row {
     }
 
     pub fn is_cache(&self) -> bool {
-        self.is_snapshot
-            && [STEP_PREFIX, forkd_sync::COPY_PREFIX].iter().any(|prefix| self.id.starts_with(prefix))
+        self.is_snapshot && self.id.parse::<Name>().is_ok_and(|tag| tag.is_cache())
     }
 
     fn kind(&self) -> &'static str {
@@ -93,7 +91,7 @@ fn close_gaps(rows: &mut [Row], all: &[(String, usize)]) {
 /// Each snapshot, then its sandboxes, then the snapshots built on it. What vanishes meanwhile is
 /// left out.
 pub fn rows(tree: &Tree) -> Result<Vec<Row>> {
-    let tags = tree.tags()?;
+    let tags = tree.all_tags()?;
     let mut branches: HashMap<Option<String>, Vec<Row>> = HashMap::new();
     for snapshot in tags.iter().filter_map(|tag| Row::of_snapshot(tree, tag)) {
         let parent =

@@ -5,7 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use forkd_client::helper::{self, AS_ROOT};
-use forkd_client::{BranchMode, JobOptions, Name, Program, Sandbox, Snapshot, ctl_line, parse_name};
+use forkd_client::{
+    BranchMode, JobOptions, Name, Program, STEP_PREFIX, Sandbox, Snapshot, ctl_line, parse_name,
+};
 use forkd_fs::one_line;
 use forkd_sync::{Destination, Helper};
 use serde_json::{Value, json};
@@ -13,7 +15,7 @@ use serde_json::{Value, json};
 use super::inputs::{Files, digest_of};
 use super::mounts::Mount;
 use super::plan::{JobSettings, Parent, Plan, State, Step, Work};
-use super::{AtLine, Builder, STEP_PREFIX};
+use super::{AtLine, Builder};
 use crate::error::{Context, Error, Result};
 use crate::progress::Event;
 

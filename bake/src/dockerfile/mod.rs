@@ -23,9 +23,6 @@ use crate::error::{Context, Error, Result};
 use crate::progress::Progress;
 use crate::recipe::{Base, Recipe, Source};
 
-/// How the tag of each cached step begins.
-pub const STEP_PREFIX: &str = "_step-";
-
 /// docs/reference/dockerfile.md describes each field under the option of the same name.
 #[non_exhaustive]
 pub struct Dockerfile {

@@ -6,9 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use forkd_bake::dockerfile::STEP_PREFIX;
 use forkd_client::Name;
-use forkd_sync::COPY_PREFIX;
 
 use super::fixture::{Fixture, ask, in_turn, timed};
 use super::report::{Bound, Report};
@@ -62,8 +60,7 @@ impl Drop for Build<'_> {
         let mut next = Some(self.tag.clone());
         while let Some(snapshot) = next.and_then(|tag| self.fixture.tree.snapshot(tag).ok()) {
             let parent = snapshot.info().ok().and_then(|info| info.parent);
-            next = parent
-                .filter(|tag| tag.as_str().starts_with(STEP_PREFIX) && *tag != self.fixture.snapshot.tag);
+            next = parent.filter(|tag| tag.is_cache() && *tag != self.fixture.snapshot.tag);
             let _ = snapshot.remove();
         }
     }
@@ -106,7 +103,7 @@ fn measure_here(fixture: &Fixture, files: usize, report: &mut Report) -> Result<
     let timed_in = |program: &Path, arguments: &[&str]| {
         time(Command::new(program).args(arguments).current_dir(&project))
     };
-    let tags_before = fixture.tree.tags()?;
+    let tags_before = fixture.tree.all_tags()?;
     let measured =
         [("a sandbox", child.path()), ("a snapshot", fixture.snapshot.path())].map(|(kind, dir)| {
             let run = |arguments: &[&str]| timed_in(&dir.join("run"), arguments);
@@ -123,8 +120,9 @@ fn measure_here(fixture: &Fixture, files: usize, report: &mut Report) -> Result<
             );
             anyhow::Ok(())
         });
-    let is_our_copy = |tag: &&Name| tag.as_str().starts_with(COPY_PREFIX) && !tags_before.contains(tag);
-    for tag in fixture.tree.tags()?.iter().filter(is_our_copy) {
+    let is_our_copy =
+        |tag: &&Name| tag.as_str().starts_with(forkd_client::COPY_PREFIX) && !tags_before.contains(tag);
+    for tag in fixture.tree.all_tags()?.iter().filter(is_our_copy) {
         // It goes once its last child has.
         fixture.tree.snapshot(tag)?.expire(Duration::from_millis(1))?;
     }

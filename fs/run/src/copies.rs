@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use forkd_sync::COPY_PREFIX;
+use forkd_client::COPY_PREFIX;
 
 /// Each is a branch of the one before. After the last, runs send what differs from it until it expires.
 const MAX_GENERATIONS: u32 = 16;

@@ -248,10 +248,9 @@ impl Tree {
     }
 
     async fn list(&self, dir: Node) -> Result<Vec<(OsString, Node)>> {
-        let children = |parent: Id| {
-            self.service
-                .registry
-                .children(parent)
+        let registry = &self.service.registry;
+        let entries = |objects: Vec<(Name, Id)>| {
+            objects
                 .into_iter()
                 .map(|(name, id)| (name.as_str().into(), Node::Object(id, Part::Dir)))
                 .collect()
@@ -259,9 +258,12 @@ impl Tree {
         Ok(match dir {
             Node::Root => {
                 self.service.snapshots.discover().await?;
-                [ROOT_FILES.map(|(name, node)| (name.into(), node)).to_vec(), children(ROOT)].concat()
+                let mut tags = registry.children(ROOT);
+                // One that has sandboxes is listed, so that a walk of the tree finds them all.
+                tags.retain(|(tag, id)| !tag.is_cache() || !registry.children(*id).is_empty());
+                [ROOT_FILES.map(|(name, node)| (name.into(), node)).to_vec(), entries(tags)].concat()
             }
-            Node::Object(id, Part::Children) => self.object(id).map(|_| children(id))?,
+            Node::Object(id, Part::Children) => self.object(id).map(|_| entries(registry.children(id)))?,
             Node::Object(id, Part::Jobs) => {
                 let jobs = self.with_jobs(id).await?.jobs.list().into_iter();
                 jobs.map(|(name, job)| (name.as_str().into(), Node::Job(id, job, JobPart::Dir))).collect()

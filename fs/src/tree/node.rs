@@ -19,6 +19,8 @@ pub(crate) enum Node {
     CallerErrors(Scope),
     Events,
     Metrics,
+    /// The tags of cached snapshots, which the top does not list.
+    Cache,
     /// The one program behind every `run`, so that the kernel caches it once.
     Run,
     /// Part of a snapshot or a sandbox.
@@ -84,12 +86,13 @@ pub(super) const GUEST_FILES: &str = ".root";
 /// In each snapshot and sandbox. It is not listed, because reading it starts guests.
 pub(super) const CHANGES: &str = "changes";
 
-pub(super) const ROOT_FILES: [(&str, Node); 5] = [
+pub(super) const ROOT_FILES: [(&str, Node); 6] = [
     (".help", Node::Help),
     (".status", Node::Status),
     (".error", Node::RootError),
     (".events", Node::Events),
     (".metrics", Node::Metrics),
+    (".cache", Node::Cache),
 ];
 
 /// At the top, and in each snapshot and sandbox. They are not listed, since each reader sees other lines.
@@ -141,6 +144,7 @@ impl Node {
             | Self::CallerErrors(_)
             | Self::Events
             | Self::Metrics
+            | Self::Cache
             | Self::Run => None,
         }
     }
@@ -193,6 +197,7 @@ impl Node {
                 | Self::CallerErrors(_)
                 | Self::Events
                 | Self::Metrics
+                | Self::Cache
                 | Self::Object(
                     _,
                     P::Ctl | P::State | P::Info | P::Error | P::Console | P::Changes | P::Port(_)

@@ -11,7 +11,7 @@ use super::{HELP, JobPart, Node, Part, Tree};
 use crate::access::{Credentials, Right};
 use crate::command;
 use crate::error::{Error, Result};
-use crate::runtime::{Job, Object, ProgramKind, Sandbox, Target};
+use crate::runtime::{Job, Object, ProgramKind, ROOT, Sandbox, Target};
 
 fn json(value: impl Serialize) -> Result<Vec<u8>> {
     let text = serde_json::to_string_pretty(&value).map_err(|cause| Error::io("write JSON", cause))?;
@@ -165,6 +165,11 @@ impl Tree {
         match node {
             Node::Status => json(service.status().await?),
             Node::Metrics => Ok(service.metrics_text().await.into()),
+            Node::Cache => {
+                service.snapshots.discover().await?;
+                let tags = service.registry.children(ROOT).into_iter().filter(|(tag, _)| tag.is_cache());
+                Ok(tags.flat_map(|(tag, _)| format!("{tag}\n").into_bytes()).collect())
+            }
             Node::Object(id, Part::Info) => json(service.info(&self.object(id)?).await?),
             Node::Object(id, Part::Changes) => {
                 let changes = service.changes(&self.object(id)?).await;

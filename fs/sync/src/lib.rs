@@ -25,9 +25,6 @@ pub use helper::{
 pub use manifest::{Entry, Manifest, Scope};
 pub use write_back::{Outcome, WriteBack};
 
-/// How the tag begins of a branch in which `run --here` keeps a copy of a directory.
-pub const COPY_PREFIX: &str = "_here-";
-
 /// Names the file that an error is about.
 pub trait About<T> {
     fn about(self, action: &str, path: impl AsRef<Path>) -> io::Result<T>;

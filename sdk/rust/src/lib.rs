@@ -30,7 +30,7 @@ mod upload;
 pub use dir::Dir;
 pub use error::{Errno, Error, Result, if_visible};
 pub use files::{FileEntry, FileKind, GuestPath};
-pub use forkd_protocol::{Name, ctl_line, one_line, parse_size};
+pub use forkd_protocol::{COPY_PREFIX, Name, STEP_PREFIX, ctl_line, one_line, parse_size};
 pub use id::{Id, parse_name, unique_name};
 pub use job::{Exit, Job, JobOptions, Output, Program, Stream};
 pub use pending::PendingSandboxes;

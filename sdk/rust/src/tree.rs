@@ -1,5 +1,6 @@
 //! The top of a mounted tree.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -92,8 +93,22 @@ impl Tree {
         }
     }
 
-    /// The name of every snapshot, sorted.
+    /// The tags of the snapshots that are not [a cache](Name::is_cache), sorted.
     pub fn tags(&self) -> Result<Vec<Name>> {
+        Ok(self.listed_tags()?.into_iter().filter(|tag| !tag.is_cache()).collect())
+    }
+
+    /// The tag of every snapshot, sorted.
+    pub fn all_tags(&self) -> Result<Vec<Name>> {
+        let mut tags = BTreeSet::from_iter(self.listed_tags()?);
+        // An older daemon lacks the file, and lists every tag.
+        if self.0.join(".cache").exists() {
+            tags.extend(self.read(".cache")?.lines().flat_map(parse_name));
+        }
+        Ok(Vec::from_iter(tags))
+    }
+
+    fn listed_tags(&self) -> Result<Vec<Name>> {
         self.check()?;
         Dir::open(self, "", "tree".into(), OFlag::O_PATH)?.names(".")
     }
@@ -135,16 +150,16 @@ impl Tree {
         Ok(Sandbox { dir: Dir::open(self, &id.path(), format!("sandbox {id}"), access)?, id })
     }
 
-    /// Every snapshot that this user may read.
+    /// Every snapshot that this user may read, cached ones too.
     pub fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
         let info = |tag: &Name| if_visible(self.snapshot(tag).and_then(|snapshot| snapshot.info()));
-        self.tags()?.iter().filter_map(|tag| info(tag).transpose()).collect()
+        self.all_tags()?.iter().filter_map(|tag| info(tag).transpose()).collect()
     }
 
     /// What `describe` says of every sandbox that this user may read, parents first.
     pub fn sandboxes<T>(&self, describe: impl Fn(&Sandbox) -> Result<T>) -> Result<Vec<T>> {
         let (mut pending, mut found) = (Vec::new(), Vec::new());
-        for tag in self.tags()? {
+        for tag in self.listed_tags()? {
             pending.extend(if_visible(self.snapshot(&tag).and_then(|it| it.children()))?.unwrap_or_default());
         }
         pending.reverse();

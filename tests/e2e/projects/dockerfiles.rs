@@ -96,6 +96,9 @@ fn only_the_steps_whose_inputs_changed_run_again() {
     assert_eq!(steps_built(&said)[0], "COPY input /");
     assert_eq!(built.fork().exec("cat /last"), "owt\n");
     assert!(!project.sh("forkd ls").contains("_step-") && project.sh("forkd ls --all").contains("_step-"));
+    assert!(!project.sh("ls -a $FORKD_ROOT").contains("_step-"));
+    assert!(!project.refuse("forkd run olny true").contains("_step-"));
+    assert_contains(&project.sh("cat $FORKD_ROOT/.cache"), built.info()["parent"].as_str().unwrap());
 }
 
 #[test]

@@ -80,6 +80,13 @@ fn a_snapshot_is_sent_a_large_directory_once_and_keeps_nothing_of_a_command() {
         host.forkd(&["run", "--here", "tiny", "sh", "-c", "stat -c '%i %z' many/7; cat edited"]);
     assert_eq!(succeed(command.current_dir(&project.dir)), second);
     assert!(!succeed(&mut host.forkd(&["ls"])).contains("_here-"));
+    let copy = Dir::at(host.root.clone()).read(".cache").lines().next().unwrap().to_owned();
+    let is_listed =
+        || std::fs::read_dir(&host.root).unwrap().any(|entry| entry.unwrap().file_name() == *copy);
+    eventually("the copy leaves the list with its last sandbox", || !is_listed());
+    let child = host.tag(&copy).fork();
+    assert!(is_listed());
+    drop(child);
 
     host.tag("tiny").ctl("env WORD=new");
     assert_eq!(run("echo $WORD"), "new\n");

@@ -33,8 +33,9 @@ impl Action for List {
                 lines.push(format!("sandbox {} ({}{})", sandbox.id, info.state, cause.unwrap_or_default()));
             }
         }
-        for snapshot in session.tree.snapshots()? {
-            let parent = snapshot.parent.map(|parent| format!(", built on {parent}")).unwrap_or_default();
+        for snapshot in session.tree.snapshots()?.into_iter().filter(|it| !it.name.is_cache()) {
+            let parent = snapshot.parent.filter(|parent| !parent.is_cache());
+            let parent = parent.map(|parent| format!(", built on {parent}")).unwrap_or_default();
             lines.push(format!("snapshot {} ({}{parent})", snapshot.name, snapshot.state));
         }
         if lines.is_empty() {

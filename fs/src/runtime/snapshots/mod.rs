@@ -297,7 +297,8 @@ impl Snapshots {
     /// The error for a tag that does not exist, naming those that do.
     pub(crate) async fn no_such_tag(&self, name: &str) -> Error {
         let store = self.store().clone();
-        let tags = on_disk(move || store.tags()).await.unwrap_or_default();
+        let mut tags = on_disk(move || store.tags()).await.unwrap_or_default();
+        tags.retain(|tag| !tag.is_cache());
         let mut shown: Vec<&str> = tags.iter().take(40).map(Name::as_str).collect();
         shown.extend((tags.len() > shown.len()).then_some("..."));
         let known = match shown.is_empty() {
