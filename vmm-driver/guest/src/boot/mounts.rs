@@ -50,8 +50,7 @@ pub fn enter_root(parameters: &Parameters, memory: u64) -> io::Result<Hidden> {
     mount("ram", "/ram", "tmpfs", MsFlags::MS_NOATIME, &format!("size={bytes},nr_inodes={inodes}"))?;
     let writable = if parameters.writes == Writes::Ram { "/ram" } else { "/disk" };
     if parameters.writes != Writes::Ram {
-        // The guest's page cache is saved with its disk, so nothing needs flushing. Nothing may run while it is idle.
-        mount(&parameters.writable_disk(), writable, "ext4", MsFlags::MS_NOATIME, "nobarrier,noinit_itable")?;
+        mount_disk(&parameters.writable_disk(), writable)?;
     }
     let top = open_directory(writable, 0o755)?;
     let changes = open_directory(&format!("{writable}/upper"), 0o755)?;
@@ -86,6 +85,15 @@ pub fn enter_root(parameters: &Parameters, memory: u64) -> io::Result<Hidden> {
 fn is_empty_or_missing(path: &str) -> bool {
     fs::read_dir(path)
         .map_or_else(|_| fs::symlink_metadata(path).is_err(), |mut entries| entries.next().is_none())
+}
+
+fn mount_disk(device: &str, target: &str) -> io::Result<()> {
+    // The guest's page cache is saved with its disk, so nothing needs flushing. ext4 may do no work in the background,
+    // or each fork of a young snapshot would repeat it.
+    const OPTIONS: &str = "nobarrier,noinit_itable";
+    let mount_with = |options: &str| mount(device, target, "ext4", MsFlags::MS_NOATIME, options);
+    // Linux before 5.13 refuses this option, and does not prefetch.
+    mount_with(&format!("{OPTIONS},no_prefetch_block_bitmaps")).or_else(|_| mount_with(OPTIONS))
 }
 
 fn mount_modules(parameters: &Parameters) -> io::Result<()> {
