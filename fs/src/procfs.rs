@@ -25,6 +25,12 @@ impl ThreadStatus {
     }
 }
 
+/// The ids of a process's threads. There are none if it has gone.
+pub(crate) fn threads_of(pid: u32) -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// How much anonymous memory a process has, in RAM or in swap. It is 0 if the process has gone.
 pub(crate) fn anonymous_bytes(pid: u32) -> u64 {
     let status = ThreadStatus::of(pid);

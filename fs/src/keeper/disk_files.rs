@@ -90,13 +90,13 @@ impl DiskFiles {
         while !ThreadStatus::of(thread).is_killed() {
             match served.disk.write(offset, data) {
                 Err(error) if lacks_room(&error) => {
-                    self.vmms.signal(thread, libc::SIGSTOP);
+                    self.vmms.stop(thread);
                     let cause = Some(describe_stall(&error));
                     served.stall.send_if_modified(|stall| std::mem::replace(stall, cause.clone()) != cause);
                     std::thread::sleep(RETRY_INTERVAL);
                 }
                 outcome => {
-                    self.vmms.signal(thread, libc::SIGCONT);
+                    self.vmms.resume(thread);
                     served.stall.send_replace(None);
                     return Some(outcome);
                 }

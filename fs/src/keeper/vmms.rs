@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::protocol::{Connection, Reply, Request};
 use super::server::Server;
-use crate::procfs::ThreadStatus;
+use crate::procfs::{ThreadStatus, threads_of};
 
 /// A console that never stops is passed on no more often than this.
 const CONSOLE_INTERVAL: Duration = Duration::from_millis(20);
@@ -39,11 +39,22 @@ impl Vmms {
         }
     }
 
-    /// Signals it.
-    pub(super) fn signal(&self, thread: u32, signal: i32) {
+    /// Stops the VMM that `thread` belongs to. Each of its threads is signalled, because the kernel would give a signal for
+    /// the process to the main one. In Firecracker that is `thread`, which cannot act on it while it waits for the disk.
+    pub(super) fn stop(&self, thread: u32) {
+        let pid = process_of(thread);
+        if self.running.lock().contains_key(&pid) {
+            for thread in threads_of(pid) {
+                // SAFETY: it takes no pointer. The id is still the VMM's, which cannot end before its write is answered.
+                unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, libc::SIGSTOP) };
+            }
+        }
+    }
+
+    pub(super) fn resume(&self, thread: u32) {
         let pid = process_of(thread);
         if let Some((pidfd, _)) = self.running.lock().get(&pid) {
-            pidfd.signal(signal);
+            pidfd.signal(libc::SIGCONT);
         }
     }
 

@@ -116,6 +116,13 @@ fn a_guest_that_gets_around_its_limit_is_paused() {
     drop(branch(&host, &sandbox, ""));
 }
 
+/// The kernel's own helpers in the process, such as KVM's, do not count.
+fn threads_not_stopped(pid: u32) -> usize {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    let states = threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("stat")).unwrap());
+    states.filter(|stat| !stat.contains(") T ") && !stat.contains("(kvm-")).count()
+}
+
 #[test(OldHost)]
 fn a_full_host_pauses_the_sandbox_and_loses_nothing() {
     with_small_store(|host| {
@@ -135,12 +142,36 @@ fn a_full_host_pauses_the_sandbox_and_loses_nothing() {
         eventually("it is paused", || sandbox.state() == "paused");
         await_error(&sandbox, "No space left on device");
         assert_eq!(job.state(), "running");
+        eventually("only the thread that writes is not stopped", || threads_not_stopped(sandbox.pid()) <= 1);
 
         make_room(host);
         assert_eq!((job.answer(), sandbox.state()), ("before\nwhole\n".into(), "running".into()));
         assert_eq!(sandbox.exec("cat /early; dmesg | grep -ci 'i/o error'; :"), "kept0\n");
         DiskImage::of(host, &branch(host, &sandbox, "")).assert_clean();
     });
+}
+
+#[test]
+fn a_guest_that_writes_as_it_wakes_on_a_full_host_says_why_it_stops() {
+    with_small_store(|host| {
+        let sandbox = child(&host.tag("tiny"), "a");
+        sandbox.exec("echo kept >/note; while :; do dd if=/dev/zero of=/file bs=4k count=1000 oflag=direct; done >/dev/null 2>&1 &");
+        sandbox.ctl("hibernate");
+        fill(host);
+        // It stays hibernated, unless it answers first and is then paused.
+        let _ = sandbox.try_ctl("resume");
+        await_error(&sandbox, "room");
+        assert!(["hibernated", "paused"].contains(&&*sandbox.state()), "{}", sandbox.state());
+
+        make_room(host);
+        assert_eq!(sandbox.exec("cat /note"), "kept\n");
+    });
+}
+
+#[test]
+fn ext4_does_no_work_in_the_background() {
+    let options = tiny().fork().exec("cat /proc/fs/ext4/*/options; ! grep -sl lazyinit /proc/[0-9]*/comm");
+    assert_contains(&options, "no_prefetch_block_bitmaps");
 }
 
 /// A slow machine can only make this pass more easily.

@@ -19,7 +19,8 @@ pub fn make_room(host: &Host) {
 fn errors_and_no_damage(host: &Host) {
     let [sandbox, sleeper] = ["a", "sleeper"].map(|name| child(&host.tag("tiny"), name));
     [&sandbox, &sleeper].into_iter().for_each(stop_writeback);
-    sleeper.exec("echo kept >/note");
+    // With nothing left to write, it can wake where there is no room.
+    sleeper.exec("echo kept >/note; sync");
     sleeper.ctl("hibernate");
     sandbox.write("root/note", "kept");
     let (pid, job) = (sandbox.pid(), gated(&sandbox, "job", "echo after"));

@@ -156,8 +156,10 @@ fn a_failed_wake_leaves_it_whole_and_its_end_frees_its_layers() {
     host.umount();
     fs::rename(&layer, &aside).unwrap();
     mount(&host);
-    assert!(sandbox.try_ctl("resume").is_err());
+    assert!(fs::read(sandbox.join("root/bin/sh")).is_err());
     assert_contains(&sandbox.last_error(), "cannot wake, and stays hibernated");
+    assert!(sandbox.try_ctl("resume").is_err());
+    assert_contains(&sandbox.last_error(), "resume: the sandbox cannot wake");
     sandbox.write("exec", "true");
     assert_eq!(sandbox.exit(), 125);
     assert_eq!([sandbox.state(), job.state()], ["hibernated", "running"]);

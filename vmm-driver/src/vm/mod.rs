@@ -86,6 +86,14 @@ impl Vm {
         self.disk.as_ref()?.stall().borrow().clone()
     }
 
+    /// Waits until there is a [stall](Self::disk_stall).
+    pub async fn disk_stalled(&self) {
+        match &self.disk {
+            Some(disk) if disk.stall().wait_for(Option::is_some).await.is_ok() => {}
+            _ => std::future::pending().await,
+        }
+    }
+
     /// Moves a lagging guest clock forward.
     pub fn sync_clock(&self) {
         self.agent.hold(false);
@@ -195,12 +203,14 @@ impl Vm {
     }
 
     async fn drain_disk(&self) -> Result<()> {
-        let Some(mut stall) = self.disk.as_ref().map(|disk| disk.stall()) else { return Ok(()) };
+        if self.disk.is_none() {
+            return Ok(());
+        }
         let mut control = self.control.lock().await;
         // It changes nothing, so unlike other requests it can be given up.
         tokio::select! {
             biased;
-            Ok(_) = stall.wait_for(Option::is_some) => Err(io::ErrorKind::StorageFull).step("drain the disk"),
+            () = self.disk_stalled() => Err(io::ErrorKind::StorageFull).step("drain the disk"),
             drained = self.ask(control.driver.drain_disk()) => drained,
         }
     }

@@ -257,6 +257,10 @@ impl Launcher {
         let outcome = tokio::select! {
             answer = unless_cancelled(cancel, answer) => answer,
             () = sleep(on_signal) => Err(error!(ETIMEDOUT, "the guest did not answer within {on_signal:?}; see its console")),
+            () = vm.disk_stalled() => Err(error!(
+                ENOSPC,
+                "the guest wrote to its disk before it answered, and there is no room; free some in the store, or raise `disk`"
+            )),
             never = free_slot => never,
         };
         vm.stop_on(outcome).await

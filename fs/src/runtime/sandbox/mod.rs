@@ -259,6 +259,15 @@ impl Sandbox {
         self.control.guest().await
     }
 
+    /// The same for `root/`, whose callers get only an errno. Why the guest did not wake goes in `error`.
+    pub(crate) async fn guest_for_files(&self) -> Result<Arc<Guest>> {
+        self.guest().await.inspect_err(|error| {
+            if self.control.is_hibernating() {
+                self.control.errors.record("wake", error);
+            }
+        })
+    }
+
     pub(super) async fn wait_until_running(&self) -> Result<()> {
         self.guest().await?.require_disk_room().await?;
         match self.control.state() {

@@ -45,7 +45,7 @@ type Owner = (u32, u32);
 impl FileCaches {
     /// Waits for the sandbox to start.
     pub(super) async fn guest_fs(&self, sandbox: Arc<Sandbox>, ownership: Ownership) -> Result<GuestFs> {
-        let (in_use, guest) = (Arc::new(sandbox.begin_use()), sandbox.guest().await?);
+        let (in_use, guest) = (Arc::new(sandbox.begin_use()), sandbox.guest_for_files().await?);
         let cache = self.0.lock().entry(sandbox.id).or_default().clone();
         let user = sandbox.settings().user.clone();
         let Ownership { uid, gid, .. } = ownership;
