@@ -61,7 +61,7 @@ enum Part {
 impl Part {
     /// As `--only` spells it.
     fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 
     fn title(self) -> &'static str {

@@ -260,7 +260,7 @@ impl Tree {
                 self.service.snapshots.discover().await?;
                 let mut tags = registry.children(ROOT);
                 // One that has sandboxes is listed, so that a walk of the tree finds them all.
-                tags.retain(|(tag, id)| !tag.is_cache() || !registry.children(*id).is_empty());
+                tags.retain(|(tag, id)| !tag.is_cache() || registry.child_count(*id) > 0);
                 [ROOT_FILES.map(|(name, node)| (name.into(), node)).to_vec(), entries(tags)].concat()
             }
             Node::Object(id, Part::Children) => self.object(id).map(|_| entries(registry.children(id)))?,

@@ -152,8 +152,17 @@ impl Tree {
 
     /// Every snapshot that this user may read, cached ones too.
     pub fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        self.describe_snapshots(&self.all_tags()?)
+    }
+
+    /// The same without [the cached ones](Name::is_cache).
+    pub fn named_snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        self.describe_snapshots(&self.tags()?)
+    }
+
+    fn describe_snapshots(&self, tags: &[Name]) -> Result<Vec<SnapshotInfo>> {
         let info = |tag: &Name| if_visible(self.snapshot(tag).and_then(|snapshot| snapshot.info()));
-        self.all_tags()?.iter().filter_map(|tag| info(tag).transpose()).collect()
+        tags.iter().filter_map(|tag| info(tag).transpose()).collect()
     }
 
     /// What `describe` says of every sandbox that this user may read, parents first.

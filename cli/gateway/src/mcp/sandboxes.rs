@@ -33,7 +33,7 @@ impl Action for List {
                 lines.push(format!("sandbox {} ({}{})", sandbox.id, info.state, cause.unwrap_or_default()));
             }
         }
-        for snapshot in session.tree.snapshots()?.into_iter().filter(|it| !it.name.is_cache()) {
+        for snapshot in session.tree.named_snapshots()? {
             let parent = snapshot.parent.filter(|parent| !parent.is_cache());
             let parent = parent.map(|parent| format!(", built on {parent}")).unwrap_or_default();
             lines.push(format!("snapshot {} ({}{parent})", snapshot.name, snapshot.state));

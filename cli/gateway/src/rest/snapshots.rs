@@ -39,12 +39,8 @@ fn joined(names: &[impl ToString]) -> String {
 }
 
 pub(super) async fn list(call: Call) -> Reply {
-    let all = call.work(|call| call.gateway.tree.snapshots()).await?;
-    Ok(ok(&all
-        .iter()
-        .filter(|info| !info.name.is_cache())
-        .map(|info| describe(&call.gateway.tree, info))
-        .collect::<Vec<_>>()))
+    let all = call.work(|call| call.gateway.tree.named_snapshots()).await?;
+    Ok(ok(&all.iter().map(|info| describe(&call.gateway.tree, info)).collect::<Vec<_>>()))
 }
 
 pub(super) async fn detail(call: Call, Named(tag): Named) -> Reply {

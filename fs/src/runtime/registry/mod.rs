@@ -116,7 +116,7 @@ impl Registry {
         self.0.lock().names.children(parent)
     }
 
-    pub(super) fn child_count(&self, parent: Id) -> usize {
+    pub(crate) fn child_count(&self, parent: Id) -> usize {
         self.0.lock().names.child_count(parent)
     }
 

@@ -118,13 +118,20 @@ impl Control {
         }
     }
 
+    /// As [`Self::guest`], for callers that cannot pass a message on. Why it did not wake goes in `error`.
+    pub(super) async fn guest_or_log(&self) -> Result<Arc<Guest>> {
+        self.guest().await.inspect_err(|error| {
+            if self.is_hibernating() {
+                self.errors.record("wake", error);
+            }
+        })
+    }
+
     /// Wakes it in the background, if it is asleep.
     pub(super) fn wake_soon(&self) {
         if self.is_hibernating() {
             let this = self.clone();
-            tokio::spawn(
-                async move { this.guest().await.inspect_err(|error| this.errors.record("wake", error)) },
-            );
+            tokio::spawn(async move { this.guest_or_log().await });
         }
     }
 }

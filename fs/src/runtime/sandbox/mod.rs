@@ -259,13 +259,9 @@ impl Sandbox {
         self.control.guest().await
     }
 
-    /// The same for `root/`, whose callers get only an errno. Why the guest did not wake goes in `error`.
+    /// The same for `root/`, whose callers get only an errno.
     pub(crate) async fn guest_for_files(&self) -> Result<Arc<Guest>> {
-        self.guest().await.inspect_err(|error| {
-            if self.control.is_hibernating() {
-                self.control.errors.record("wake", error);
-            }
-        })
+        self.control.guest_or_log().await
     }
 
     pub(super) async fn wait_until_running(&self) -> Result<()> {

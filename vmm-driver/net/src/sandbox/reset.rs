@@ -13,11 +13,11 @@ use forkd_wire::boot::{GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC, TAP};
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, sendto, socket};
 
+use crate::netlink::Socket;
 use crate::netlink::flows::Flow;
-use crate::netlink::{Socket, byte};
+use crate::nft::Rule;
 use crate::policy::ranges::Cidr;
 
-const TCP: u8 = byte(libc::IPPROTO_TCP);
 /// Linux answers a stray bare ACK only twice a second, and a stray FIN always.
 const FIN_ACK: u8 = 0x11;
 const ETHERTYPE_IPV4: [u8; 2] = [8, 0];
@@ -47,9 +47,9 @@ fn frame(from: SocketAddrV4, to: SocketAddrV4) -> Vec<u8> {
     let addresses = [from.ip().octets(), to.ip().octets()].concat();
     let ports = [from.port().to_be_bytes(), to.port().to_be_bytes()].concat();
     let mut tcp = [&ports[..], &[0; 8], &[5 << 4, FIN_ACK], &[0; 6]].concat();
-    let sum = checksum(&[&addresses[..], &[0, TCP, 0, 20], &tcp].concat());
+    let sum = checksum(&[&addresses[..], &[0, Rule::TCP, 0, 20], &tcp].concat());
     tcp[16..18].copy_from_slice(&sum);
-    let mut ip = [&[0x45, 0, 0, 40, 0, 0, 0, 0, 64, TCP, 0, 0], &addresses[..]].concat();
+    let mut ip = [&[0x45, 0, 0, 40, 0, 0, 0, 0, 64, Rule::TCP, 0, 0], &addresses[..]].concat();
     let sum = checksum(&ip);
     ip[10..12].copy_from_slice(&sum);
     [&GUEST_MAC[..], &GATEWAY_MAC, &ETHERTYPE_IPV4, &ip, &tcp].concat()
