@@ -35,6 +35,12 @@ pub enum VmmChoice {
     Qemu,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum OnStop {
+    Remove,
+    Hibernate,
+}
+
 #[derive(clap::Parser)]
 pub struct MountArgs {
     /// Where to mount the tree [default: $FORKD_ROOT, or /forkd]
@@ -50,6 +56,9 @@ pub struct MountArgs {
     /// Open the tree to other users, and let this group's members fork (root only)
     #[arg(long, value_name = "NAME|GID", value_parser = group)]
     group: Option<u32>,
+    /// What `umount`, a stop of the service or a shutdown does to running sandboxes
+    #[arg(long, value_name = "ACTION", default_value = "remove", ignore_case = true)]
+    on_stop: OnStop,
     /// The most sandboxes at once [default: what the limit on open files allows]
     #[arg(long, value_name = "N")]
     max_sandboxes: Option<usize>,
@@ -215,6 +224,7 @@ fn start(args: &MountArgs, written: &[OsString]) -> Result<()> {
     options.user_disk_bytes = args.user_disk;
     options.memory_budget_bytes = args.memory_budget;
     options.no_remap = args.no_remap;
+    options.hibernate_on_stop = args.on_stop == OnStop::Hibernate;
     Ok(daemon::run_with(
         daemon::Config { mountpoint, store, engine, limits, group: args.group, audit_log, keeper },
         options,

@@ -53,5 +53,12 @@ pub fn run(args: &Args) -> Result<()> {
         status.pid
     );
     daemon.signal(if args.keep { daemon::KEEP_SIGNAL } else { libc::SIGTERM });
-    Ok(tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(daemon.ended())?)
+    tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(daemon.ended())?;
+    // The keeper's directory goes with the last VMM.
+    ensure!(
+        args.keep || !status.run_dir.exists(),
+        "the tree is unmounted, but some sandboxes still run; the daemon's log says why. \
+         Mount again to use them, or repeat this command to remove them"
+    );
+    Ok(())
 }

@@ -51,6 +51,8 @@ pub struct Options {
     pub memory_budget_bytes: Option<u64>,
     /// Maps each guest's memory from its own snapshot alone, and takes none back.
     pub no_remap: bool,
+    /// Hibernates the sandboxes that an unmount would remove.
+    pub hibernate_on_stop: bool,
 }
 
 /// The signal that ends the daemon and leaves the sandboxes for the next. SIGHUP does too.
@@ -116,6 +118,7 @@ async fn serve(config: Config, options: Options, ready: impl FnOnce()) -> Result
     if let (Some(why), Some(_)) = (&keeper.greeting.abilities.jail_obstacle, group) {
         return Err(error!(EOPNOTSUPP, "a tree is opened to other users only with the full jail: {why}"));
     }
+    let hibernate_on_stop = options.hibernate_on_stop;
     let service = Service::start(store, engine.clone(), limits, options, group, audit, &keeper).await?;
     std::mem::forget(service.clone());
     // One thread reads requests, so a `close` is always seen before whatever its caller does next.
@@ -128,7 +131,7 @@ async fn serve(config: Config, options: Options, ready: impl FnOnce()) -> Result
     ready();
 
     let mut outcome = Ok(());
-    let (leave, still_mounted) = loop {
+    let (mut leave, still_mounted) = loop {
         tokio::select! {
             () = keeper.ended() => match keeper.renew(&program, &engine).await {
                 Ok(()) => service.keeper_replaced(keeper.greeting.pid),
@@ -152,6 +155,12 @@ async fn serve(config: Config, options: Options, ready: impl FnOnce()) -> Result
         }
     };
     service.close_pool().await;
+    if leave == OnExit::Stopped
+        && hibernate_on_stop
+        && let Err(error) = service.hibernate_sandboxes().await
+    {
+        (leave, outcome) = (OnExit::Running, Err(error));
+    }
     if leave == OnExit::Stopped {
         service.stop_sandboxes().await;
         keeper.dismiss().await;

@@ -11,3 +11,4 @@ mod hibernation;
 mod jobs;
 mod load;
 mod model;
+mod stopping;

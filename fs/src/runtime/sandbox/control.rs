@@ -30,6 +30,8 @@ pub(super) enum Request {
     SetBound(ResourceLimit),
     /// Fails unless it is hibernated. From then on it does not wake.
     StayHibernated,
+    /// Both in one step, so that nothing wakes it in between.
+    HibernateAndStay,
 }
 
 pub(super) type Envelope = (Request, oneshot::Sender<Result<()>>);

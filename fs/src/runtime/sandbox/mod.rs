@@ -293,6 +293,18 @@ impl Sandbox {
             && self.control.request(Request::StayHibernated).await.is_ok()
     }
 
+    /// Hibernates it for the rest of this daemon's life. It is no failure if there is no guest to save.
+    pub(super) async fn hibernate_and_stay(&self) -> Result<()> {
+        self.control.settled().await;
+        let outcome = self.control.request(Request::HibernateAndStay).await;
+        if self.control.state().guest().is_some() { outcome } else { Ok(()) }
+    }
+
+    /// Whether it ends with an open `.clone`.
+    pub(super) fn is_leased(&self) -> bool {
+        self.config.leased
+    }
+
     /// Replaces the guest with a fork of `source`. The old one runs on until the new one answers.
     pub(super) async fn restore(&self, source: ForkSource, origin: Origin) -> Result<()> {
         self.control.request(Request::Restore(source, origin)).await

@@ -1,12 +1,29 @@
 //! What the daemon finishes before it ends.
 
+use tokio::task::JoinSet;
+
 use super::Service;
+use crate::error::{Result, error};
 use crate::runtime::journal::JournalFile;
 
 impl Service {
     /// Ends the spares and standbys, for good.
     pub(crate) async fn close_pool(&self) {
         self.tools.pool.close().await;
+    }
+
+    /// Hibernates every sandbox that a later daemon could use, and admits no more. One that cannot be saved runs on.
+    pub(crate) async fn hibernate_sandboxes(&self) -> Result<()> {
+        self.registry.close();
+        for leased in self.all_sandboxes().into_iter().filter(|sandbox| sandbox.is_leased()) {
+            self.discard(leased.id);
+        }
+        let tasks: JoinSet<Result<()>> = (self.all_sandboxes().into_iter())
+            .map(|sandbox| async move { sandbox.hibernate_and_stay().await })
+            .collect();
+        let failures: Vec<_> = tasks.join_all().await.into_iter().filter_map(Result::err).collect();
+        let Some(cause) = failures.first() else { return Ok(()) };
+        Err(error!(EIO, "{} of the sandboxes could not hibernate, and run on: {cause}", failures.len()))
     }
 
     /// Stops every sandbox that is not hibernated, and admits no more.

@@ -159,19 +159,12 @@ impl Supervisor {
     }
 
     async fn execute(&mut self, request: Request) -> Result<()> {
-        let is_hibernated = |state: &State| matches!(state, State::Hibernated(_));
         match request {
             Request::SetPaused(paused) => {
                 require_guest(&self.state)?.require_disk_room().await?;
                 self.apply(Event::SetPaused(paused)).await
             }
-            Request::Hibernate => {
-                if let Some(guest) = self.state.guest() {
-                    guest.require_disk_room().await?;
-                }
-                self.apply(Event::Hibernate).await?;
-                if is_hibernated(&self.state) { Ok(()) } else { require_guest(&self.state).map(drop) }
-            }
+            Request::Hibernate => self.hibernate().await,
             Request::HibernateIfIdle(idle) => {
                 self.hibernate_if_idle(idle).await;
                 Ok(())
@@ -183,9 +176,21 @@ impl Supervisor {
             Request::Restore(source, origin) => self.restore(source, origin).await,
             Request::SetBound(bound) => self.set_resource_limit(bound).await,
             Request::StayHibernated => {
-                self.stays_hibernated = is_hibernated(&self.state);
+                self.stays_hibernated = matches!(self.state, State::Hibernated(_));
                 if self.stays_hibernated { Ok(()) } else { Err(error!(EBUSY, "the sandbox has woken")) }
             }
+            Request::HibernateAndStay => self.hibernate().await.map(|()| self.stays_hibernated = true),
+        }
+    }
+
+    async fn hibernate(&mut self) -> Result<()> {
+        if let Some(guest) = self.state.guest() {
+            guest.require_disk_room().await?;
+        }
+        self.apply(Event::Hibernate).await?;
+        match self.state {
+            State::Hibernated(_) => Ok(()),
+            _ => require_guest(&self.state).map(drop),
         }
     }
 
