@@ -105,7 +105,7 @@ pub(super) fn bake(bake: &Bake<'_>, base: &Base) -> Result<()> {
     let disk = disk_bytes.map(|bytes| bake.new_disk(&this.executor, bytes)).transpose()?;
     let guest = this.boot(None, disk.clone(), recipe.net.clone().unwrap_or_default())?;
     guest.configure(this.config_for_jobs())?;
-    guest.warm_up()?;
+    guest.warm_up(status.limits.start_timeout())?;
     bake.start_and_warm(&guest)?;
     step(progress, "Writing the snapshot", |_| this.store(&guest, disk.as_deref().zip(disk_bytes)))?;
     vmms::keep_copy(&catalog, &this.engine, progress);

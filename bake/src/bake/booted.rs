@@ -1,10 +1,13 @@
 //! A guest that a bake has booted, and drives through its agent.
 
 use std::io::{self, Read};
+use std::pin::pin;
+use std::time::Duration;
 
 use forkd_vmm::wire::{ByteBuf, ImageConfig, JobSpec, Lane, Program, Request};
 use forkd_vmm::{Channel, ChannelEvent, Outcome, Vm};
 use tokio::runtime::Runtime;
+use tokio::time::timeout;
 
 use super::commands::{Runner, TICK, Task};
 use crate::error::{Error, Result};
@@ -32,12 +35,24 @@ impl BootedGuest<'_> {
 
     /// Runs one job of each kind, so that every fork finds the shell in memory and the interpreter
     /// started. An image may lack either, but its user and directory must exist.
-    pub(super) fn warm_up(&self) -> Result<()> {
-        for program in [Program::Script(ByteBuf::from(":")), Program::Eval(ByteBuf::from("0"))] {
+    pub(super) fn warm_up(&self, warn_after: Duration) -> Result<()> {
+        let jobs = [
+            ("/bin/sh", Program::Script(ByteBuf::from(":"))),
+            ("the interpreter (see --runtime)", Program::Eval(ByteBuf::from("0"))),
+        ];
+        for (name, program) in jobs {
             let channel = self.vm.agent().start(standalone::job(program));
-            if let (Outcome::Exit { status: 125, .. }, [_, stderr]) =
-                self.executor.block_on(channel.output(4096))?
-            {
+            let output = self.executor.block_on(async {
+                let mut output = pin!(channel.output(4096));
+                if let Ok(output) = timeout(warn_after, &mut output).await {
+                    return output;
+                }
+                // A user's own runtime may take any time to start.
+                let warning = format!("{name} has not answered in {warn_after:?}; the bake is still waiting");
+                (self.progress)(Event::Warning(&warning));
+                output.await
+            });
+            if let (Outcome::Exit { status: 125, .. }, [_, stderr]) = output? {
                 let stderr = String::from_utf8_lossy(&stderr);
                 let cause = forkd_fs::one_line(stderr.trim().trim_start_matches("forkd: "));
                 return Err(Error::Guest(format!("no job can start in this image: {cause}")));

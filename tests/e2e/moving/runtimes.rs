@@ -1,6 +1,7 @@
 //! `bake --runtime`.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use crate::harness::*;
@@ -60,16 +61,22 @@ fn node_keeps_its_variables_through_errors_timeouts_and_forks() {
     assert_eq!(text(&run.wait_with_output().unwrap().stdout), "'piped'\n");
 }
 
-#[test]
-fn a_runtime_of_ones_own_needs_only_the_protocol() {
+/// BusyBox with the runtime `/calculator`, which runs the shell code `prelude` before it is ready.
+fn root_with_calculator(host: &Host, prelude: &str) -> PathBuf {
     let script = r#"trap '' INT; echo ready >&3
         while read -r verb length <&3; do
             text=$(dd bs=1 count="$length" <&3 2>/dev/null)
             case $verb in eval) echo $((text)); echo done 0 >&3 ;; reseed) echo reseeded >&3 ;; esac
         done"#;
-    let root = busybox_root(shared().dir.path());
-    std::fs::write(root.join("calculator"), format!("#!/bin/sh\n{script}\n")).unwrap();
+    let root = busybox_root(host.dir.path());
+    std::fs::write(root.join("calculator"), format!("#!/bin/sh\n{prelude}\n{script}\n")).unwrap();
     succeed(Command::new("chmod").arg("+x").arg(root.join("calculator")));
+    root
+}
+
+#[test]
+fn a_runtime_of_ones_own_needs_only_the_protocol() {
+    let root = root_with_calculator(shared(), "");
     let options =
         ["--rootfs", root.to_str().unwrap(), "--memory=256M", "--runtime=/calculator", "--warm=x = 6"];
     assert_eq!(shared().bake(&unique("own"), &options).owned().fork().eval("x * 7"), "42\n");
@@ -77,4 +84,17 @@ fn a_runtime_of_ones_own_needs_only_the_protocol() {
         &refuse(&mut shared().forkd(&["bake", "x", "--rootfs=/", "--runtime=ruby"])),
         "absolute path",
     );
+}
+
+#[test]
+#[ignore = "soak: it waits out the start timeout"]
+fn a_bake_says_that_it_is_waiting_for_a_slow_runtime() {
+    let host = Host::new(&["--start-timeout=60s"]);
+    let root = root_with_calculator(&host, "sleep 65");
+    let mut bake = host.forkd(&["bake", "slow", "--memory=256M", "--runtime=/calculator", "--rootfs"]);
+    let output = bake.arg(root).output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{stderr}");
+    assert_contains(&stderr, "the interpreter (see --runtime) has not answered in 60s");
+    assert_eq!(host.tag("slow").fork().eval("6 * 7"), "42\n");
 }
