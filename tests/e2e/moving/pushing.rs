@@ -99,5 +99,5 @@ fn a_push_that_the_registry_stops_reading_starts_again() {
     let registry = Registry::start();
     let push = registry.logged_in(shared().forkd(&["push", tiny().name(), &registry.reference("one")]));
     let (pushing, _stall) = registry.stall(push, 24 << 20);
-    assert_contains(&said_in(&pushing.wait_with_output().unwrap()), "sent 4 of 4 parts");
+    assert_contains(&said_in(&pushing.wait_with_output().unwrap()), "sent 5 of 5 parts");
 }
