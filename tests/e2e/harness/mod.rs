@@ -53,6 +53,19 @@ pub fn succeed(command: &mut Command) -> String {
     text(&stdout)
 }
 
+/// Runs a command that must succeed, and gives its stderr.
+#[track_caller]
+pub fn messages(command: &mut Command) -> String {
+    messages_in(&command.output().expect("the program starts"))
+}
+
+/// The stderr of a command that must have succeeded.
+#[track_caller]
+pub fn messages_in(output: &Output) -> String {
+    assert!(output.status.success(), "{}\n{}", output.status, text(&output.stderr));
+    text(&output.stderr)
+}
+
 /// Runs a command that must fail, and gives its stderr.
 #[track_caller]
 pub fn refuse(command: &mut Command) -> String {

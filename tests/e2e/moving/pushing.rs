@@ -1,6 +1,6 @@
 //! `push` and `pull`.
 
-use std::process::{Command, Output};
+use std::process::Command;
 
 use super::packs::{noted_branch, stored_files};
 use super::registry::Registry;
@@ -8,16 +8,6 @@ use crate::harness::*;
 
 const UPLOAD: &str = "PUT /v2/team/app/blobs/";
 const DOWNLOAD: &str = "GET /v2/team/app/blobs/";
-
-/// What a command that must succeed says.
-fn said(mut command: Command) -> String {
-    said_in(&command.output().unwrap())
-}
-
-fn said_in(output: &Output) -> String {
-    assert!(output.status.success(), "{}", text(&output.stderr));
-    text(&output.stderr)
-}
 
 #[test]
 fn only_what_the_other_side_lacks_travels_even_after_an_interruption() {
@@ -34,10 +24,10 @@ fn only_what_the_other_side_lacks_travels_even_after_an_interruption() {
     registry.cut_after(24 << 20, false);
     refuse(&mut push(&first, "one"));
     registry.cut_after(i64::MAX, true);
-    let again = said(push(&first, "one"));
+    let again = messages(&mut push(&first, "one"));
     assert!(again.contains("of 6 parts") && !again.contains("sent 6") && !again.contains('\r'), "{again}");
     registry.requests("");
-    assert_contains(&said(push(&second, "two")), "sent 1 of 6 parts");
+    assert_contains(&messages(&mut push(&second, "two")), "sent 1 of 6 parts");
     assert_eq!(registry.requests(UPLOAD).len(), 2, "the description and the diff");
 
     let mut inspect = Command::new("skopeo");
@@ -57,14 +47,14 @@ fn only_what_the_other_side_lacks_travels_even_after_an_interruption() {
     let (pulling, stall) = registry.stall(pull("one"), sizes[4] / 2);
     succeed(&mut other.forkd(&["gc"]));
     drop(stall);
-    assert_contains(&said_in(&pulling.wait_with_output().unwrap()), "Fetched 2 of 6 parts");
+    assert_contains(&messages_in(&pulling.wait_with_output().unwrap()), "Fetched 2 of 6 parts");
     registry.requests("");
-    assert_contains(&said(pull("two")), "Fetched 1 of 6 parts");
+    assert_contains(&messages(&mut pull("two")), "Fetched 1 of 6 parts");
     assert_eq!(registry.requests(DOWNLOAD).len(), 2, "the description and the diff");
     for (tag, note) in [("one", "first\n"), ("two", "second\n")] {
         assert_eq!(succeed(&mut other.tag(tag).run(&["cat", "/note"])), note);
     }
-    assert_contains(&said(pull("two")), "Already here");
+    assert_contains(&messages(&mut pull("two")), "Already here");
     let bake = other.forkd(&["bake", "x", "--image", &registry.reference("two")]);
     assert_contains(&refuse(&mut registry.logged_in(bake)), "forkd pull");
 }
@@ -75,7 +65,7 @@ fn a_push_goes_in_chunks_through_a_proxy_that_limits_bodies() {
     registry.limit_bodies(8 << 20);
     let name = registry.reference("one");
     assert_contains(
-        &said(registry.logged_in(shared().forkd(&["push", tiny().name(), &name]))),
+        &messages(&mut registry.logged_in(shared().forkd(&["push", tiny().name(), &name]))),
         "sent 5 of 5 parts",
     );
     assert!(registry.requests("PATCH /v2/team/app/blobs/").len() > 2);
@@ -99,5 +89,5 @@ fn a_push_that_the_registry_stops_reading_starts_again() {
     let registry = Registry::start();
     let push = registry.logged_in(shared().forkd(&["push", tiny().name(), &registry.reference("one")]));
     let (pushing, _stall) = registry.stall(push, 24 << 20);
-    assert_contains(&said_in(&pushing.wait_with_output().unwrap()), "sent 5 of 5 parts");
+    assert_contains(&messages_in(&pushing.wait_with_output().unwrap()), "sent 5 of 5 parts");
 }

@@ -92,9 +92,6 @@ fn a_bake_says_that_it_is_waiting_for_a_slow_runtime() {
     let host = Host::new(&["--start-timeout=60s"]);
     let root = root_with_calculator(&host, "sleep 65");
     let mut bake = host.forkd(&["bake", "slow", "--memory=256M", "--runtime=/calculator", "--rootfs"]);
-    let output = bake.arg(root).output().unwrap();
-    let stderr = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{stderr}");
-    assert_contains(&stderr, "the interpreter (see --runtime) has not answered in 60s");
+    assert_contains(&messages(bake.arg(root)), "the interpreter (see --runtime) has not answered in 60s");
     assert_eq!(host.tag("slow").fork().eval("6 * 7"), "42\n");
 }

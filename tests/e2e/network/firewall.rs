@@ -65,8 +65,7 @@ fn net_warns_of_a_firewall_that_drops_forwarded_packets() {
 
         lab.host.sh("iptables -F USER");
         let mut bake = host.forkd(&["bake", "layer", "--from", "tiny", "--run", "true"]);
-        let baked = bake.env_remove("FORKD_BAKE_NET").output().unwrap();
-        assert!(baked.status.success(), "{}", text(&baked.stderr));
-        assert_contains(&text(&baked.stderr), "drops forwarded packets; run: iptables -I FORWARD");
+        bake.env_remove("FORKD_BAKE_NET");
+        assert_contains(&messages(&mut bake), "drops forwarded packets; run: iptables -I FORWARD");
     });
 }
