@@ -67,8 +67,9 @@ fn storm(host: &Host, forks: usize) {
     assert_no_orphans(host);
 }
 
-/// Memory is compared with that after `warm_up` forks, which fill the allocator's pools.
-fn ends_flat(warm_up: usize, forks: usize, slack_kib: usize) {
+/// Memory is compared with that after `warm_up` forks, which fill the allocator's pools and must write
+/// at least `event_bytes` to `.events`.
+fn ends_flat(warm_up: usize, event_bytes: u64, forks: usize, slack_kib: usize) {
     let host = private_host();
     host.tag("tiny").fork().exec("true");
     eventually("its standby is there", || waiting(&host).len() == 1);
@@ -77,8 +78,10 @@ fn ends_flat(warm_up: usize, forks: usize, slack_kib: usize) {
     let first = pids.map(usage);
     storm(&host, warm_up);
     let warm = pids.map(usage);
+    let written = fs::metadata(host.root.join(".events")).unwrap().len();
+    assert!(written >= event_bytes, "the warm-up wrote only {written} bytes of events");
     storm(&host, forks);
-    for (index, name) in ["daemon", "keeper"].into_iter().enumerate() {
+    let growth = [(0, "daemon"), (1, "keeper")].map(|(index, name)| {
         let (pid, first, warm) = (pids[index], first[index], warm[index]);
         eventually(&format!("the {name} is back at {first:?}"), || {
             let now = usage(pid);
@@ -86,20 +89,21 @@ fn ends_flat(warm_up: usize, forks: usize, slack_kib: usize) {
         });
         let last = usage(pid);
         println!("{name}: {first:?} at first, {warm:?} after {warm_up} forks, {last:?} after {forks} more");
-        assert!(last.memory_kib < warm.memory_kib + slack_kib);
-    }
+        last.memory_kib.saturating_sub(warm.memory_kib)
+    });
+    assert!(growth.iter().all(|kib| *kib < slack_kib), "the daemon and the keeper grew by {growth:?} KiB");
 }
 
 #[test]
 fn a_few_forks_leave_nothing_behind() {
-    ends_flat(16, 24, 4096);
+    ends_flat(16, 1, 24, 4096);
 }
 
 #[test]
 #[ignore = "soak: 5,000 forks"]
 fn five_thousand_forks_leave_nothing_behind() {
-    // It takes this many to fill `.events`.
-    ends_flat(2000, 3000, 512);
+    // The daemon keeps the last MiB of `.events`, and a fork writes about 440 bytes there.
+    ends_flat(2600, 1 << 20, 2400, 512);
 }
 
 /// The least time that `ls -l` takes for each child.
